@@ -1,0 +1,3 @@
+from lightning_memviz.cli import main
+
+raise SystemExit(main())

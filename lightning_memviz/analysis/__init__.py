@@ -1,0 +1,1 @@
+"""Pure functions of what was recorded. Nothing here imports torch."""

@@ -1,0 +1,145 @@
+"""Reads a ``torch.profiler`` Chrome trace into a capture, through the same replay as a live batch."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Any
+
+from lightning_memviz.analysis.replay import replay
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.events import Allocations, Kind, Recording, Span
+from lightning_memviz.records import HOST, NOT_MEASURED, TRAIN, Capture, Finding, Position, Setup, Trace
+
+_DEVICE_TYPES = {0: HOST, 1: "cuda", 6: "hip", 12: "xpu", 13: "mps"}
+_STEP = re.compile(r"ProfilerStep#(\d+)")
+_NODE = "autograd::engine::evaluate_function"
+_STACK_MODULE = "nn.Module: "  # with_stack=True
+_LIGHTNING_MODULE = "[pl][module]"
+_MAX_DEPTH = 100
+
+_Memory = tuple[int, int, int, int, int]  # time, address, size, total allocated, total reserved
+
+
+def is_trace(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("traceEvents"), list)
+
+
+def to_capture(document: dict[str, Any], name: str) -> Capture:
+    try:
+        return _Reader(document).capture(name)
+    except MemvizError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        raise MemvizError(f"the trace is damaged ({error!r})") from error
+
+
+class _Reader:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._document = document
+        self._memory: dict[str, list[_Memory]] = defaultdict(list)
+        self._steps: list[tuple[int, int, int]] = []
+        self._spans: list[Span] = []
+        self._modules: list[tuple[int, int, str]] = []
+        self._operators: list[tuple[int, int]] = []  # the time and sequence number of forward operators
+        for event in document["traceEvents"]:
+            if event.get("name") == "[memory]":
+                self._read_memory(event)
+            elif event.get("ph") == "X" and event.get("cat") not in ("kernel", "gpu_user_annotation"):
+                self._read_span(event)
+
+    def _read_memory(self, event: dict[str, Any]) -> None:
+        args = event["args"]
+        kind = _DEVICE_TYPES.get(args["Device Type"], f"device{args['Device Type']}")
+        device = kind if kind == HOST else f"{kind}:{int(args['Device Id'])}"
+        address, size, total = (int(args[key]) for key in ("Addr", "Bytes", "Total Allocated"))
+        self._memory[device].append((_ns(event["ts"]), address, size, total, int(args.get("Total Reserved", 0))))
+
+    def _read_span(self, event: dict[str, Any]) -> None:
+        name, start = event["name"], _ns(event["ts"])
+        end, args = start + _ns(event.get("dur", 0)), event.get("args", {})
+        number = int(args.get("Sequence number", -1))
+        if name.startswith(_NODE):
+            self._spans.append(Span(start, end, Kind.NODE, None, number))
+        elif name.startswith("Optimizer.step#"):
+            self._spans.append(Span(start, end, Kind.OPTIMIZER))
+        elif name.startswith((_STACK_MODULE, _LIGHTNING_MODULE)):
+            self._modules.append((start, end, name))
+        elif step := _STEP.search(name):
+            self._steps.append((start, end, int(step[1])))
+        elif number >= 0 and not args.get("Fwd thread id"):
+            self._operators.append((start, number))
+
+    def capture(self, name: str) -> Capture:
+        if not self._memory:
+            raise MemvizError("the trace has no memory events: record it with profile_memory=True")
+        for events in self._memory.values():
+            events.sort(key=lambda event: event[0])
+        spans = sorted(self._spans + self._module_spans(), key=lambda span: span.start)
+        times = [event[0] for events in self._memory.values() for event in (events[0], events[-1])]
+        steps = sorted(self._steps) or [(min(times + [span.start for span in spans[:1]]), max(times) + 1, 0)]
+
+        info = self._document.get("distributedInfo") or {}
+        rank = int(info.get("rank", 0))
+        capture = Capture(name, 0.0, rank, max(int(info.get("world_size", 1)), rank + 1), finished=True)
+        capture.setup = self._setup(name)
+        starts = [span.start for span in spans]
+        for index, (start, end, step) in enumerate(steps):
+            end = steps[index + 1][0] if index + 1 < len(steps) else end
+            recording = self._recording(start, end, spans[bisect_left(starts, start) : bisect_left(starts, end)])
+            if recording.allocations:
+                capture.traces.append(Trace(len(capture.traces), Position(TRAIN, step), replay(recording)))
+        if not capture.traces:
+            raise MemvizError("the trace has no memory events within its profiler steps")
+
+        message = (
+            "A profiler trace has no census: parameters, gradients and optimizer state are all in `other`. "
+            "On the host, memory from before the trace began is left out."
+        )
+        if not self._modules:
+            message += " It names no layers either: record it with with_stack=True for those."
+        capture.findings.append(Finding(NOT_MEASURED, rank, "", None, message))
+        return capture
+
+    def _recording(self, start: int, end: int, spans: list[Span]) -> Recording:
+        layers = list(dict.fromkeys(span.layer for span in spans if span.layer))
+        recording = Recording(start, end, layers, set(self._memory), spans=spans)
+        for device, events in self._memory.items():
+            if within := events[bisect_left(events, (start,)) : bisect_left(events, (end,))]:
+                time, address, size, total, reserved = map(list, zip(*within, strict=True))
+                recording.allocations[device] = Allocations(time, address, size, total, max(reserved) or None)
+        return recording
+
+    def _module_spans(self) -> list[Span]:
+        """Lightning's profiler gives the user's own names. Stacks give class names, to be joined into paths."""
+        named = [module for module in self._modules if module[2].startswith(_LIGHTNING_MODULE)]
+        self._operators.sort()
+        times = [time for time, _ in self._operators]
+        spans: list[Span] = []
+        around: list[tuple[int, str]] = []
+        for start, end, label in sorted(named or self._modules, key=lambda module: (module[0], -module[1])):
+            while around and around[-1][0] <= start:
+                around.pop()
+            if named:
+                layer = label.partition(": ")[2]
+            else:
+                layer = ".".join([*(path for _, path in around[-1:]), label.removeprefix(_STACK_MODULE)])
+            if layer.count(".") >= _MAX_DEPTH:
+                raise MemvizError(f"its modules are nested past the limit of {_MAX_DEPTH} levels")
+            around.append((end, layer))
+            first, last = bisect_left(times, start), bisect_left(times, end)
+            # An operator shows the number that the next node will get, so the first one after the span bounds it.
+            numbers = [self._operators[i][1] if i < len(times) else 2**62 for i in (first, last)]
+            spans.append(Span(start, end, Kind.MODULE, layer, *numbers))
+        return spans
+
+    def _setup(self, name: str) -> Setup:
+        setup = Setup(model=name, strategy="torch.profiler trace")
+        setup.device = min(self._memory, key=lambda device: (device == HOST, -len(self._memory[device])))
+        for properties in self._document.get("deviceProperties") or ():
+            if f"cuda:{properties.get('id')}" == setup.device:
+                setup.capacity_bytes = int(properties.get("totalGlobalMem", 0)) or None
+        return setup
+
+
+def _ns(microseconds: float | str) -> int:
+    return microseconds * 1000 if isinstance(microseconds, int) else round(float(microseconds) * 1000)

@@ -1,0 +1,124 @@
+"""Activations hold most of the peak: which blocks to checkpoint."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_memviz.analysis.book import Book, Ints
+from lightning_memviz.analysis.findings.what_if import MIN_BYTES, Blocks, saving
+from lightning_memviz.analysis.job import Batch, Job
+from lightning_memviz.records import ACTIVATIONS, IN_BACKWARD, IN_FORWARD, TEMPORARIES, Finding
+from lightning_memviz.units import format_share
+
+MIN_ACTIVATION_SHARE = 0.3
+_PLANS_TRIED = 4
+
+
+class _Plan(NamedTuple):
+    location: str
+    advice: str
+    segments: list[list[str]]  # the layers of each checkpointed call
+
+
+def find(job: Job) -> Iterator[Finding]:
+    worst = job.worst
+    if not worst or worst.by_category[ACTIVATIONS] < max(MIN_BYTES, MIN_ACTIVATION_SHARE * worst.held):
+        return
+    tried = [(saving(job, partial(_checkpointed, plan)), plan) for plan in _plans(worst)]
+    if not tried:
+        return
+    best = max(saved.size for saved, _ in tried)
+    saved, plan = next(each for each in tried if each[0].size >= best - abs(best) // 10)  # the simplest that is as good
+    if saved.matters():
+        cause = f"Activations are {format_share(worst.by_category[ACTIVATIONS], worst.held)} of the peak."
+        yield saved.finding("activations_dominate", plan.location, cause, plan.advice)
+
+
+def _plans(batch: Batch) -> list[_Plan]:
+    """For the containers that hold the most activations: each child by itself, and runs of children."""
+    order = {name: index for index, name in enumerate(batch.ledger.layers)}
+    children: dict[str, list[str]] = defaultdict(list)
+    for name in order:
+        if name:
+            children[name.rpartition(".")[0]].append(name)
+    tree = batch.tree(ACTIVATIONS)
+    held = {path: node.total_bytes for path, node in tree.walk() if len(children.get(path, ())) > 1}
+
+    def is_stack(parent: str) -> bool:
+        return all(child.rpartition(".")[2].isdigit() for child in children[parent])
+
+    each, runs = [], []
+    largest = sorted(held, key=lambda parent: -held[parent])[:_PLANS_TRIED]
+    for parent in sorted(largest, key=lambda parent: not is_stack(parent)):
+        members = children[parent]
+        blocks = [name for name in members if name in children]
+        if is_stack(parent) and len(blocks) == len(members):
+            pattern = f"{parent}.*" if parent else "*"
+            advice = f"Checkpoint each of the {len(members)} blocks {pattern} (torch.utils.checkpoint)."
+            each.append(_Plan(pattern, advice, [[name] for name in members]))
+        elif is_stack(parent):
+            count = math.isqrt(len(members))
+            size = len(members) // count
+            advice = f"Run {parent or 'the model'} through checkpoint_sequential with {count} segments."
+            runs.append(_Plan(parent, advice, [members[i * size : (i + 1) * size] for i in range(count - 1)]))
+        elif blocks := [name for name in blocks if not is_stack(name) or len(children[name]) > 1]:
+            blocks = [name for name in blocks if (node := tree.find(name)) and node.total_bytes * 50 > held[parent]]
+            if len(blocks) > 1:
+                advice = f"Checkpoint each of {', '.join(blocks)} (torch.utils.checkpoint)."
+                runs.append(_Plan(parent, advice, [[name] for name in blocks]))
+    return each + runs
+
+
+def _checkpointed(plan: _Plan, batch: Batch, book: Book) -> Blocks:
+    """A segment's activations go when its forward ends, and that forward runs again before its backward."""
+    segment_at = _segments_of_layers(plan, batch.ledger.layers)[book.layer_at]
+    forward, backward = (_extents(segment_at, book.phase_at == phase) for phase in (IN_FORWARD, IN_BACKWARD))
+    died = book.died.astype(float)
+    sizes, births, deaths = [book.size], [book.born.astype(float)], [died]
+    computed = np.flatnonzero((book.category == ACTIVATIONS) | (book.category == TEMPORARIES))
+    computed = computed[np.argsort(book.born[computed], kind="stable")]
+    birth_order = book.born[computed]
+
+    previous_output, previous_end = None, -1
+    for segment in sorted(forward.keys() & backward.keys(), key=lambda each: forward[each]):
+        (first, last), (back_first, back_last) = forward[segment], backward[segment]
+        if first <= previous_end or back_first < last:
+            return book.size, book.born, book.died  # called more than once a batch: too tangled to predict
+        if previous_output is not None:  # a checkpoint keeps its input
+            died[previous_output] = max(died[previous_output], back_last)
+        made = computed[np.searchsorted(birth_order, first) : np.searchsorted(birth_order, last, side="right")]
+        saved = book.died[made] >= back_first
+        left = made[book.died[made] > last]
+        tail = left[-3:]  # a final norm allocates its statistics after its result
+        previous_output, previous_end = (tail[::-1][book.size[tail][::-1].argmax()] if len(tail) else None), last
+
+        def again(moment: Ints, first: int = first, last: int = last, start: int = back_first) -> np.ndarray:
+            return start - 1 + (np.minimum(moment, last + 1) - first + 1) / (last - first + 3)
+
+        redone = made != previous_output
+        sizes.append(book.size[made[redone]])
+        births.append(again(book.born[made[redone]]))
+        deaths.append(np.where(saved, book.died[made], again(book.died[made]))[redone])
+        died[made[saved & redone]] = last + 0.5
+    return np.concatenate(sizes), np.concatenate(births), np.concatenate(deaths)
+
+
+def _segments_of_layers(plan: _Plan, layers: list[str]) -> Ints:
+    segment_of = {name: index for index, names in enumerate(plan.segments) for name in names}
+    for name in layers:  # parents come first
+        if name and name not in segment_of and (parent := name.rpartition(".")[0]) in segment_of:
+            segment_of[name] = segment_of[parent]
+    return np.array([segment_of.get(name, -1) for name in layers])
+
+
+def _extents(segment_at: Ints, chosen: np.ndarray) -> dict[int, tuple[int, int]]:
+    """The first and last chosen moment of each segment."""
+    moments = np.flatnonzero(chosen & (segment_at >= 0))
+    segments, first = np.unique(segment_at[moments], return_index=True)
+    _, from_end = np.unique(segment_at[moments][::-1], return_index=True)
+    extents = zip(moments[first].tolist(), moments[::-1][from_end].tolist(), strict=True)
+    return dict(zip(segments.tolist(), extents, strict=True))

@@ -1,0 +1,50 @@
+"""How much of the peak a change would save, found by replaying the ledgers as they would then be."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lightning_memviz.analysis.book import Book, Ints, Mask, peak_of
+from lightning_memviz.analysis.job import Batch, Job
+from lightning_memviz.records import Finding
+from lightning_memviz.units import MIB, format_share, format_size
+
+MIN_SHARE = 0.05
+MIN_BYTES = 10 * MIB
+MIN_BYTES_OF_A_SETTING = MIB  # for a strategy's setting, which will cost as large a share at any scale
+
+Blocks = tuple[Ints, NDArray[Any], NDArray[Any]]  # size, born, died
+Change = Callable[[Batch, Book], Blocks]
+
+
+def without(book: Book, dropped: Mask) -> Blocks:
+    return book.size[~dropped], book.born[~dropped], book.died[~dropped]
+
+
+@dataclass
+class Saving:
+    rank: int
+    peak: int
+    size: int
+
+    def matters(self, floor: int = MIN_BYTES) -> bool:
+        return self.size >= max(floor, MIN_SHARE * self.peak)
+
+    def finding(self, code: str, location: str, cause: str, advice: str) -> Finding:
+        return Finding(code, self.rank, location, self.size, f"{cause} {advice} {self.sentence()}")
+
+    def sentence(self) -> str:
+        return f"That would save {format_size(self.size)}, {format_share(self.size, self.peak)} of the peak."
+
+
+def saving(job: Job, change: Change) -> Saving:
+    """Over all the worst rank's batches, since the peak may just move to another moment or another batch."""
+    batches = job.peers_of(job.worst) if job.worst else []
+    peak = max((batch.held for batch in batches), default=0)
+    after = 0
+    for batch in sorted(batches, key=lambda each: -each.held):
+        if batch.held > after:
+            after = max(after, peak_of(*change(batch, Book(batch.ledger))))
+    return Saving(job.worst.rank if job.worst else 0, peak, peak - after)

@@ -1,0 +1,153 @@
+"""A job as pandas tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lightning_memviz.analysis.book import Book, Ints, ints
+from lightning_memviz.analysis.comparison import Comparison
+from lightning_memviz.analysis.job import Batch, Job
+from lightning_memviz.records import CATEGORIES, PHASES, Finding
+
+TIMELINE_MOMENTS = 1000  # per batch
+_TIMELINE_MOMENTS_IN_ALL = 200_000
+_PLAIN_TEXT_ROWS = 1_000_000  # past this, text columns are categorical, to save memory
+
+_BATCHES = (
+    "rank device trace stage epoch step batch_idx batch_size start_bytes peak_bytes end_bytes peak_phase peak_layer "
+    "global_step peak_reserved_bytes complete"
+).split()
+_HISTORY = (
+    "rank device stage step allocated_bytes reserved_bytes host_rss_bytes "
+    "worker_bytes max_allocated_bytes device_used_bytes batch seconds"
+).split()
+_COMPARISON = ("layer", "category", "a_bytes", "b_bytes", "delta_bytes")
+_NOT_INTEGER = "device stage peak_phase peak_layer complete seconds code location message layer category".split()
+
+
+def batches_table(job: Job) -> pd.DataFrame:
+    return _small_table((batch.as_dict() for batch in job.batches), _BATCHES)
+
+
+def history_table(job: Job) -> pd.DataFrame:
+    rows = (
+        {**reading._asdict(), "rank": capture.rank, "device": capture.setup.device}
+        for capture in job.captures
+        for reading in capture.history
+    )
+    return _small_table(rows, _HISTORY)
+
+
+def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
+    return _small_table((finding._asdict() for finding in findings), Finding._fields)
+
+
+def comparison_table(comparison: Comparison) -> pd.DataFrame:
+    table = _small_table((row.as_dict() for row in comparison.rows), _COMPARISON)
+    table.attrs.update(a=comparison.a.as_dict(), b=comparison.b.as_dict(), peak_moved=comparison.peak_moved)
+    return table
+
+
+def within_rows(job: Job, most: int) -> list[Batch]:
+    """The batches whose rows fit in a table of about that length: the worst first, then each rank's worst."""
+    leaders = sorted(job.worst_by_rank, key=lambda batch: (batch is not job.worst, -batch.held))
+    chosen, rows = set(), 0
+    for batch in dict.fromkeys([*leaders, *job.batches]):
+        rows += len(batch.ledger.size)
+        if chosen and rows > most:
+            break
+        chosen.add(batch)
+    return [batch for batch in job.batches if batch in chosen]
+
+
+def layers_table(batches: Sequence[Batch]) -> pd.DataFrame:
+    table = _Columns(("layer", "category", "tensor"), ("at_peak_bytes", "max_bytes", "unsharded_bytes", "compiled"))
+    for batch in batches:
+        book, ledger = Book(batch.ledger), batch.ledger
+        rows = book.rows(batch.moment)
+        layer = book.layer[rows.block]
+        table.add(
+            batch,
+            [
+                (layer, ledger.layers),
+                (book.category[rows.block], CATEGORIES),
+                (book.tensor[rows.block], ledger.tensors),
+            ],
+            [
+                rows.held if ledger.measured else np.full(len(layer), -1),
+                rows.most,
+                np.where((unsharded := ints(ledger.unsharded)[rows.block]) > 0, unsharded, -1),
+                np.isin(layer, [ledger.layers.index(name) for name in batch.trace.compiled if name in ledger.layers]),
+            ],
+        )
+    return table.frame(nullable=("at_peak_bytes", "unsharded_bytes"), flags=("compiled",))
+
+
+def timeline_table(batches: Sequence[Batch]) -> pd.DataFrame:
+    batches = [batch for batch in batches if batch.ledger.measured]
+    most = min(TIMELINE_MOMENTS, max(_TIMELINE_MOMENTS_IN_ALL // max(len(batches), 1), 50))
+    table = _Columns(("phase", "layer", "category"), ("time_us", "bytes"))
+    for batch in batches:
+        book = Book(batch.ledger)
+        present, chosen = np.unique(book.category), book.thinned_moments(most)
+        moment, category = np.repeat(chosen, len(present)), np.tile(present, len(chosen))
+        table.add(
+            batch,
+            [(book.phase_at[moment], PHASES), (book.layer_at[moment], batch.ledger.layers), (category, CATEGORIES)],
+            [ints(batch.ledger.time_us)[moment], book.category_levels[category, moment]],
+        )
+    return table.frame()[["rank", "device", "trace", "time_us", "phase", "layer", "category", "bytes"]]
+
+
+def _small_table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:
+    values: dict[str, list[Any]] = {name: [] for name in columns}
+    for row in rows:
+        for name in columns:
+            values[name].append(row[name])
+    return pd.DataFrame(
+        {
+            name: pd.Series(column, dtype=None if name in _NOT_INTEGER else "Int64" if None in column else "int64")
+            for name, column in values.items()
+        }
+    )
+
+
+class _Columns:
+    """Gathers millions of rows in little memory: text as codes, numbers in their narrowest type until the end."""
+
+    def __init__(self, texts: Sequence[str], numbers: Sequence[str]) -> None:
+        self._codes: dict[str, dict[str, int]] = {name: {} for name in ("device", *texts)}
+        self._texts, self._numbers = texts, numbers
+        self._chunks: dict[str, list[NDArray[Any]]] = {
+            name: [] for name in ("rank", "device", "trace", *texts, *numbers)
+        }
+
+    def add(self, batch: Batch, texts: Sequence[tuple[Ints, Sequence[str]]], numbers: Sequence[NDArray[Any]]) -> None:
+        same = np.zeros(len(numbers[0]), dtype=np.int64)
+        columns = {"rank": same + batch.rank, "trace": same + batch.trace.index}
+        columns.update(zip(self._numbers, numbers, strict=True))
+        for name, (index, words) in zip(self._codes, [(same, [batch.ledger.device]), *texts], strict=True):
+            codes = self._codes[name]
+            columns[name] = np.array([codes.setdefault(word, len(codes)) for word in words])[index]
+        for name, values in columns.items():
+            self._chunks[name].append(values.astype(np.min_scalar_type(-int(values.max(initial=0)) - 1)))
+
+    def frame(self, nullable: Sequence[str] = (), flags: Sequence[str] = ()) -> pd.DataFrame:
+        """In the ``nullable`` columns, -1 stands for missing."""
+        columns: dict[str, Any] = {}
+        for name in list(self._chunks):
+            values = np.concatenate([np.empty(0, dtype=np.int8), *self._chunks.pop(name)])
+            large = len(values) > _PLAIN_TEXT_ROWS
+            if name in self._codes:
+                words = np.array(list(self._codes[name]), dtype=object)
+                columns[name] = pd.Categorical.from_codes(values, pd.Index(words)) if large else words[values]
+            elif name in flags:
+                columns[name] = values.astype(bool)
+            elif name in nullable and (missing := values < 0).any():
+                columns[name] = pd.arrays.IntegerArray(values.astype(np.int64), missing)
+            else:
+                columns[name] = values.astype(np.int32 if large and name in ("rank", "trace") else np.int64)
+        return pd.DataFrame(columns, copy=False)

@@ -1,0 +1,1 @@
+"""Everything that touches torch: allocator events, the census, layer marks and counters."""

@@ -1,0 +1,80 @@
+"""Counter readings. None of them synchronizes, resets anything, or starts a device."""
+
+import multiprocessing
+import time
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from lightning_memviz.records import HOST
+
+
+class DeviceCounters(NamedTuple):
+    allocated: int | None = None
+    reserved: int | None = None
+    max_allocated: int | None = None
+    used: int | None = None  # by all processes, as nvidia-smi shows it
+    capacity: int | None = None
+
+
+def read_device(device: torch.device) -> DeviceCounters:
+    if device.type == "cuda" and (stats := _cuda_stats(device)):
+        free, capacity = torch.cuda.mem_get_info(device)
+        held, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        return DeviceCounters(held["current"], reserved["current"], held["peak"], capacity - free, capacity)
+    if device.type == "mps":
+        mps = torch.mps
+        return DeviceCounters(
+            mps.current_allocated_memory(), mps.driver_allocated_memory(), capacity=mps.recommended_max_memory()
+        )
+    return DeviceCounters()
+
+
+def allocated(device: torch.device) -> int | None:
+    if device.type == "cuda" and (stats := _cuda_stats(device)):
+        return stats["allocated_bytes"]["all"]["current"]
+    return torch.mps.current_allocated_memory() if device.type == "mps" else None
+
+
+def capacity(device: torch.device) -> int | None:
+    return int(psutil.virtual_memory().total) if device.type == HOST else read_device(device).capacity
+
+
+def _cuda_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]]] | None:
+    """None until this process has used the device: asking more would create a context on it."""
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    return stats if stats and stats["reserved_bytes"]["all"]["peak"] else None
+
+
+class HostCounters:
+    _TIME_SHARE = 0.002
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._workers = 0
+        self._next_worker_reading = 0.0
+
+    def own(self) -> int:
+        return int(self._process.memory_info().rss)
+
+    def workers(self) -> int:
+        """What the DataLoader workers hold that they do not share with this process.
+
+        The kernel walks a process's pages to tell, so the last answer stands until that is cheap again.
+        """
+        children = multiprocessing.active_children()
+        started = time.perf_counter()
+        if not children:
+            return 0
+        if started >= self._next_worker_reading:
+            self._workers = sum(_private_bytes(child.pid) for child in children)
+            self._next_worker_reading = started + (time.perf_counter() - started) / self._TIME_SHARE
+        return self._workers
+
+
+def _private_bytes(pid: int | None) -> int:
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.Error:  # it has just ended
+        return 0

@@ -1,0 +1,13 @@
+"""What each way of distributing a model holds. They are told apart by the model itself, whoever wrapped it."""
+
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.strategies.base import Strategy
+from lightning_memviz.capture.strategies.ddp import DDP
+from lightning_memviz.capture.strategies.fsdp1 import FSDP1
+from lightning_memviz.capture.strategies.fsdp2 import FSDP2
+from lightning_memviz.capture.strategies.tensor_parallel import TensorParallel
+
+
+def detect(layers: Layers) -> list[Strategy]:
+    """All that apply: they can be combined."""
+    return [strategy for kind in (FSDP1, FSDP2, TensorParallel, DDP) if (strategy := kind(layers)).applies]

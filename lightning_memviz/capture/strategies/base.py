@@ -1,0 +1,55 @@
+"""The interface of a strategy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_memviz.capture.census import Census, Part
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.events import Buckets, Kind
+from lightning_memviz.records import Setup
+
+
+class Shard(NamedTuple):
+    """A parameter that a strategy manages, as this rank holds it."""
+
+    parameter: Tensor  # the object that an optimizer knows
+    data: Tensor | None  # None where it is a view of another shard
+    gradients: list[Tensor]
+    parts: list[Part]
+    unit: str
+    flat: bool  # whether `parts` divide a flat tensor; if not, there is one
+
+
+class Strategy(ABC):
+    needs_labels = False
+    needs_operators = False
+
+    def __init__(self, layers: Layers) -> None:
+        self.layers = layers
+
+    @property
+    @abstractmethod
+    def applies(self) -> bool: ...
+
+    def claim_communication(self, census: Census) -> None:  # noqa: B027
+        """Name what the strategy holds for its own ends. This comes before all other names."""
+
+    def shards(self) -> Iterator[Shard]:
+        return iter(())
+
+    def units(self) -> list[str]:
+        """The layers whose parameters are gathered together."""
+        return []
+
+    def buckets(self) -> Buckets | None:
+        return None
+
+    def read_label(self, label: str) -> tuple[Kind, str | None] | None:
+        """What a profiler range of this name means, and for which layer if it says."""
+        return None
+
+    def describe(self, setup: Setup) -> None:  # noqa: B027
+        """Add what the findings need to know."""

@@ -1,0 +1,130 @@
+"""A Lightning Trainer as the subject of a run."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.subject import Root, Subject
+
+_LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+_LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
+_KNOWN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
+_PACKAGES = ("lightning.", "pytorch_lightning.")
+_SAMPLED_PARAMETERS = 16
+
+
+class TrainerSubject(Subject):
+    """``lightning.pytorch`` and ``pytorch_lightning`` have distinct classes, so these are told by their names."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.hook_optimizers = not trainer.lightning_module.automatic_optimization
+
+    @property
+    @override
+    def name(self) -> str:
+        return type(self._trainer.lightning_module).__name__
+
+    @property
+    @override
+    def device(self) -> torch.device:
+        device: torch.device = self._trainer.strategy.root_device
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @override
+    def model(self) -> nn.Module:
+        model = self._trainer.strategy.model
+        # Another strategy's wrapper would put names of its own into the layers' paths.
+        known = isinstance(model, nn.Module) and not self.unknown_strategy()
+        module: nn.Module = model if known else self._trainer.lightning_module
+        return module
+
+    @override
+    def optimizers(self) -> Sequence[Optimizer]:
+        return [each for each in self._trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
+
+    @override
+    def roots(self) -> list[Root]:
+        trainer = self._trainer
+        roots = [Root(type(callback).__name__, callback) for callback in trainer.callbacks]
+        taken: set[str] = set()
+        for index, root in enumerate(roots):
+            if root.name in taken:
+                roots[index] = root._replace(name=f"Trainer.callbacks[{index}]")
+            taken.add(root.name)
+        if trainer.datamodule is not None:
+            roots.append(Root(type(trainer.datamodule).__name__, trainer.datamodule))
+        roots += [Root(f"Trainer.{name}", getattr(trainer, name), framework=True) for name in _LOADERS + _LOOPS]
+        return [*roots, Root("Trainer", trainer)]
+
+    @override
+    def barren(self) -> list[Any]:
+        return [*self._trainer.loggers, self._trainer.profiler]
+
+    @override
+    def reset_each_epoch(self) -> list[Any]:
+        """The metrics that were given to ``self.log``."""
+        loops = [getattr(self._trainer, name) for name in _LOOPS]
+        loops += [self._trainer.fit_loop.epoch_loop, self._trainer.fit_loop.epoch_loop.val_loop]
+        collections = (vars(loop).get("_results") or {} for loop in loops)
+        return [getattr(result, "value", None) for results in collections for result in results.values()]
+
+    @override
+    def rival_profiler(self) -> str | None:
+        return "Lightning's PyTorchProfiler" if "PyTorchProfiler" in _class_names(self._trainer.profiler) else None
+
+    @override
+    def strategy(self) -> str:
+        return type(self._trainer.strategy).__name__
+
+    @override
+    def unknown_strategy(self) -> bool:
+        strategy = self._trainer.strategy
+        stock = next(kind for kind in type(strategy).__mro__ if kind.__module__.startswith(_PACKAGES))
+        if stock is type(strategy) or stock.__name__ not in _KNOWN_STRATEGIES:
+            return stock.__name__ not in _KNOWN_STRATEGIES
+        # A subclass counts as known while it wraps the model as its parent does.
+        if stock.__name__ == "DDPStrategy" and self._trainer.state.fn == "fit":
+            return not isinstance(strategy.model, nn.parallel.DistributedDataParallel)
+        return stock.__name__ == "SingleDeviceStrategy"
+
+    def default_folder(self) -> str:
+        """``<trainer.log_dir>/memviz``, without the broadcast that reading that property is."""
+        trainer = self._trainer
+        base = None
+        if trainer.loggers:
+            first = trainer.loggers[0]
+            versioned = {"TensorBoardLogger", "CSVLogger"} & _class_names(first)
+            base = first.log_dir if versioned else first.save_dir
+        return f"{os.fspath(base or trainer.default_root_dir).rstrip('/')}/memviz"
+
+    def logger_step(self) -> int:
+        """The step that ``self.log`` uses."""
+        return int(getattr(self._trainer.fit_loop.epoch_loop, "_batches_that_stepped", self._trainer.global_step))
+
+    def is_last_of_step(self) -> bool | None:
+        """None under manual optimization, where only the user's code knows."""
+        return None if self.hook_optimizers else not self._trainer.fit_loop._should_accumulate()
+
+    def update_mark(self) -> int | None:
+        """A number that changes with each update, or None where there is no optimizer to observe.
+
+        Lightning does not count the steps of raw optimizers, so some parameters' version counters are added.
+        """
+        mark: int = self._trainer.global_step
+        if not self.hook_optimizers:
+            return mark
+        groups = [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
+        for parameters in groups:
+            mark += sum(map(torch_private.version, parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1]))
+        return mark if groups else None
+
+
+def _class_names(instance: object) -> set[str]:
+    return {kind.__name__ for kind in type(instance).__mro__}

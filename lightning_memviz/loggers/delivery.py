@@ -1,0 +1,34 @@
+"""What an adapter is handed."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_memviz.report.outputs import Outputs
+from lightning_memviz.store.files import Place
+
+MAX_ROWS = 10_000  # W&B cuts a table there
+
+
+class Delivery(NamedTuple):
+    outputs: Outputs
+    folder: Place | None  # None where it could not be made
+    step: int
+
+    @property
+    def name(self) -> str:
+        """``memviz``, or ``memviz-1`` for a second run, so that it overwrites nothing of the first."""
+        return self.folder.name if self.folder else "memviz"
+
+    @contextlib.contextmanager
+    def local_files(self) -> Iterator[list[Path]]:
+        """The files on the local disk: where they are, or in a temporary folder."""
+        files = self.outputs.files
+        if self.folder and self.folder.is_local and all((self.folder / name).exists() for name in files):
+            yield [Path(self.folder.path, name) for name in files]
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            self.outputs.write(Place.of(scratch))
+            yield [Path(scratch, name) for name in files]

@@ -1,0 +1,183 @@
+"""The result of a run, and the functions that work on saved ones."""
+
+import html
+import logging
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from lightning_memviz.analysis.comparison import Comparison
+from lightning_memviz.analysis.findings import diagnose
+from lightning_memviz.analysis.forecasting import Forecast
+from lightning_memviz.analysis.job import Job, worst_of
+from lightning_memviz.analysis.loading import open_job
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.records import CATEGORIES, Finding
+from lightning_memviz.report import text
+from lightning_memviz.store.files import Place
+from lightning_memviz.tree import MemoryTree
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Profile:
+    """A run's tables, tree and page. Get one from ``load`` or ``callback.profile``. Sizes are integer bytes.
+
+    Attributes:
+        source: The folder or file that it was loaded from, or None for a live run.
+    """
+
+    def __init__(self, job: Job, source: str | None = None) -> None:
+        self._job = job
+        self.source = source
+
+    @cached_property
+    def batches(self) -> "pd.DataFrame":
+        """One row per traced batch, rank and device."""
+        from lightning_memviz.analysis.tables import batches_table
+
+        return batches_table(self._job)
+
+    @cached_property
+    def layers(self) -> "pd.DataFrame":
+        """The same by layer, category and tensor. ``at_peak_bytes`` sums to each batch's ``peak_bytes``."""
+        from lightning_memviz.analysis.tables import layers_table
+
+        return layers_table(self._job.batches)
+
+    @cached_property
+    def timeline(self) -> "pd.DataFrame":
+        """One row per moment of a traced batch and category. It is thinned, but always has the peak."""
+        from lightning_memviz.analysis.tables import timeline_table
+
+        return timeline_table(self._job.batches)
+
+    @cached_property
+    def history(self) -> "pd.DataFrame":
+        """One row per watch reading."""
+        from lightning_memviz.analysis.tables import history_table
+
+        return history_table(self._job)
+
+    @cached_property
+    def findings(self) -> "pd.DataFrame":
+        """One row per diagnosis, the largest first."""
+        from lightning_memviz.analysis.tables import findings_table
+
+        return findings_table(self._findings)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The highest peak of any rank, on its accelerator if it has one. None if none was measured."""
+        return self._job.worst.peak if self._job.worst else None
+
+    def tree(
+        self,
+        rank: int | None = None,
+        *,
+        device: str | None = None,
+        stage: str | None = None,
+        trace: int | None = None,
+        category: str | None = None,
+        at: Literal["peak", "max"] = "peak",
+    ) -> MemoryTree:
+        """The tree of the worst batch among those that match.
+
+        Args:
+            rank: Default: rank 0, or the first rank that this profile has.
+            category: Only that category's bytes.
+            at: ``"peak"``, or ``"max"`` for the most that each row held at any moment.
+
+        Raises:
+            MemvizError: If no traced batch matches, or its peak was not measured.
+        """
+        if category is not None and category not in CATEGORIES:
+            raise MemvizError(f"category must be one of {', '.join(CATEGORIES)}; got {category!r}")
+        if at not in ("peak", "max"):
+            raise MemvizError(f"at must be 'peak' or 'max', got {at!r}")
+        rank = self._job.captures[0].rank if rank is None else rank
+        batch = worst_of(
+            each
+            for each in self._job.by_rank.get(rank, ())
+            if device in (None, each.ledger.device)
+            and stage in (None, each.trace.position.stage)
+            and trace in (None, each.trace.index)
+        )
+        if batch is None:
+            raise MemvizError(f"no traced batch has rank={rank}, device={device}, stage={stage} and trace={trace}")
+        if batch.peak is None and at == "peak":
+            raise MemvizError("that batch's peak was not measured (see findings): at='max' gives its census")
+        return batch.tree(None if category is None else CATEGORIES.index(category), maxima=at == "max")
+
+    def summary(self) -> str:
+        """The text that a run prints."""
+        return text.summary(self._job, self._findings, None)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as one self-contained page. With a path, it is written there too."""
+        from lightning_memviz.report.page import report_page
+
+        page = report_page(self._job, self._findings)
+        if path is not None:
+            Place.of(path).write(text.as_bytes(page))
+        return page
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return diagnose(self._job)
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:900px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+
+Run = Profile | str | os.PathLike[str]
+
+
+def load(path: str | os.PathLike[str]) -> Profile:
+    """Read a run's folder, one rank's capture, or a ``torch.profiler`` Chrome trace.
+
+    Given a parent of runs, such as ``lightning_logs``, it takes the newest; ``source`` says which.
+
+    Raises:
+        MemvizError: If there is nothing there that can be read.
+    """
+    job, place = open_job(path)
+    if place.path != Place.of(path).path:
+        logging.getLogger("lightning_memviz").info("Reading the newest run, %s", place)
+    return Profile(job, str(place))
+
+
+def compare(a: Run, b: Run) -> "pd.DataFrame":
+    """What changed from ``a``'s peak to ``b``'s, by layer and category, the largest change first.
+
+    The columns are ``layer``, ``category``, ``a_bytes``, ``b_bytes`` and ``delta_bytes``. ``attrs["a"]`` and
+    ``attrs["b"]`` say where each peak falls, and ``attrs["peak_moved"]`` whether that is in another phase.
+
+    Raises:
+        MemvizError: If either has no measured peak.
+    """
+    from lightning_memviz.analysis.tables import comparison_table
+
+    return comparison_table(Comparison.of(_job_of(a), _job_of(b)))
+
+
+def forecast(a: Run, b: Run) -> Forecast:
+    """From two short runs that differ only in batch size, the peak at any other.
+
+    Example::
+
+        forecast("runs/batch2", "runs/batch4").largest_batch("40GiB")
+
+    Raises:
+        MemvizError: If they are of different models, or of the same batch size.
+    """
+    return Forecast(_job_of(a), _job_of(b))
+
+
+def _job_of(run: Run) -> Job:
+    return (run if isinstance(run, Profile) else load(run))._job

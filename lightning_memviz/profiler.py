@@ -1,0 +1,189 @@
+"""The front end for plain PyTorch and Fabric loops."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import Self, override
+
+from lightning_memviz.analysis.job import Job
+from lightning_memviz.capture.frames import users_variables
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.subject import Root, Subject
+from lightning_memviz.profile import Profile
+from lightning_memviz.records import TRAIN
+from lightning_memviz.run.archive import new_capture
+from lightning_memviz.run.options import Options
+from lightning_memviz.run.recorder import Recorder
+
+
+class MemoryProfiler:
+    """Measures a training loop of your own, as ``MemoryVizCallback`` does a Trainer's.
+
+    Args:
+        model: A module, wrapped or not, or a ``ModuleList`` or list of pipeline chunks.
+        optimizer: One optimizer, several, or None.
+        dirpath: Where to put the files: any fsspec path. If that holds another run, the next free name is taken.
+        trace_steps: Trace the first N steps; 0 for none.
+        trace_every_n_steps: Also trace one step this often.
+        log_every_n_steps: How often to read the counters. Default: 50.
+        verbose: Print the summary once, on rank 0.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is out of range.
+
+    Example::
+
+        with MemoryProfiler(model, optimizer, "memviz") as profiler:
+            for batch in loader:
+                train_on(batch)
+                profiler.step()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        dirpath: str | os.PathLike[str] | None = None,
+        trace_steps: int = 3,
+        trace_every_n_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        self._options = Options(dirpath, trace_steps, trace_every_n_steps, log_every_n_steps, verbose)
+        self._subject = _Loop(_as_module(model), _as_optimizers(optimizer))
+        self._recorder: Recorder | None = None
+        self._is_open = False
+
+    @property
+    def dirpath(self) -> str | None:
+        """The folder in use, once the ``with`` block has begun."""
+        folder = (self._recorder and self._recorder.archive.folder) or self._options.dirpath
+        return None if folder is None else str(folder)
+
+    @property
+    def profile(self) -> Profile:
+        """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
+        return Profile(self._recorder.archive.job() if self._recorder else Job([new_capture(0, 1)]))
+
+    def __enter__(self) -> Self:
+        if self._is_open:
+            raise RuntimeError("this MemoryProfiler is in use already")
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+        self._recorder, self._is_open = Recorder(self._options, rank, world_size), True
+        self._tell(self._begin)
+        return self
+
+    def step(self) -> None:
+        """End a step: call it after each optimizer update."""
+        self._tell(self._next_step)
+
+    def point(self, label: str = "") -> None:
+        """Write what is held at this moment to ``memory.log``, under that label."""
+        self._tell(Recorder.point, str(label))
+
+    def __exit__(
+        self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self._tell(self._end, exception)
+        finally:
+            self._is_open = False
+
+    def _tell(self, action: Callable[..., None], *args: Any) -> None:
+        if not self._recorder or not self._is_open:
+            raise RuntimeError("use MemoryProfiler in a `with` block")
+        with self._subject.called_from(sys._getframe(2)):
+            self._recorder.guard.run(action, self._recorder, *args)
+
+    def _begin(self, recorder: Recorder) -> None:
+        recorder.attach(self._subject)
+        recorder.archive.open(self._options.dirpath, lambda: "memviz")
+        recorder.archive.join()
+        self._start_step(recorder)
+
+    def _start_step(self, recorder: Recorder) -> None:
+        recorder.batch_start(TRAIN, None, (None, None, recorder.schedule.step), lambda: True)
+
+    def _next_step(self, recorder: Recorder) -> None:
+        recorder.batch_end(None, None, True)
+        self._start_step(recorder)
+
+    def _end(self, recorder: Recorder, exception: BaseException | None) -> None:
+        if exception is not None:
+            recorder.fail(exception)
+            return
+        if recorder.tracer and recorder.tracer.first_call:  # the model has run since the last step()
+            recorder.batch_end(None, None, True)
+        recorder.finish()
+
+
+class _Loop(Subject):
+    """The user's loop. Its variables are where its tensors are kept."""
+
+    inputs_from_calls = True
+
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._frame: FrameType | None = None
+        self._name = type([module for name, module in Layers(model).modules if not name][-1]).__name__
+        self._device = torch.device("cpu")
+
+    @contextlib.contextmanager
+    def called_from(self, frame: FrameType) -> Iterator[None]:
+        self._frame = frame
+        try:
+            yield
+        finally:
+            self._frame = None
+
+    @property
+    @override
+    def name(self) -> str:
+        return self._name
+
+    @property
+    @override
+    def device(self) -> torch.device:
+        return self._device
+
+    @override
+    def model(self) -> nn.Module:
+        devices = (parameter.device for parameter in self._model.parameters())
+        self._device = next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+        return self._model
+
+    @override
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
+
+    @override
+    def roots(self) -> list[Root]:
+        found = users_variables(self._frame) if self._frame else ()
+        return [Root(name, value, variable=True) for name, value in found if not name.startswith("__")]
+
+
+def _as_module(model: object) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(model, list | tuple) and model and all(isinstance(chunk, nn.Module) for chunk in model):
+        return nn.ModuleList(model)
+    raise TypeError(f"model must be a torch.nn.Module or a list of them, got {type(model).__name__}")
+
+
+def _as_optimizers(given: object) -> list[Optimizer]:
+    found = []
+    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+        optimizer = getattr(each, "optimizer", each)  # Fabric and Accelerate wrap them
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, several or None, got {type(each).__name__}")
+        found.append(optimizer)
+    return found

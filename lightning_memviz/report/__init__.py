@@ -1,0 +1,1 @@
+"""Text, CSV files and pages, made from a job alone."""

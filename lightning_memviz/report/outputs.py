@@ -1,0 +1,79 @@
+"""All the files that a job's captures are made into."""
+
+from functools import cached_property
+
+import pandas as pd
+
+from lightning_memviz.analysis import tables
+from lightning_memviz.analysis.findings import diagnose
+from lightning_memviz.analysis.job import Job
+from lightning_memviz.report import text
+from lightning_memviz.report.page import report_page
+from lightning_memviz.store.files import Place
+from lightning_memviz.store.folder import LOG, REPORT
+
+MAX_CSV_BLOCKS = 1_000_000  # all of a large job's rows would be gigabytes, written while its ranks wait
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Outputs:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.findings = diagnose(job)
+        self._in_csv = tables.within_rows(job, MAX_CSV_BLOCKS)
+
+    @cached_property
+    def page(self) -> str:
+        return report_page(self.job, self.findings)
+
+    @cached_property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {
+            "batches": tables.batches_table(self.job),
+            "layers": tables.layers_table(self._in_csv),
+            "timeline": tables.timeline_table(self._in_csv),
+            "history": tables.history_table(self.job),
+            "findings": tables.findings_table(self.findings),
+        }
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        log = text.log(self.job, self.findings)
+        if len(self._in_csv) < len(self.job.batches):
+            log += (
+                f"\nlayers.csv and timeline.csv hold {len(self._in_csv):,} of the {len(self.job.batches):,} traced "
+                "batches, the worst ranks' first. lightning_memviz.load() gives them all.\n"
+            )
+        files = {REPORT: self.page, LOG: log}
+        for name, table in self.tables.items():
+            files[f"{name}.csv"] = without_formulas(table).to_csv(index=False, lineterminator="\r\n")
+        return {name: text.as_bytes(content) for name, content in files.items()}
+
+    def abridged(self, rows: int) -> dict[str, pd.DataFrame]:
+        """The tables that are not empty, each cut to that length with the worst batch and largest rows first."""
+        worst, cut = self.job.worst, {}
+        for name, table in self.tables.items():
+            if len(table) > rows and worst and "trace" in table:
+                keys = pd.DataFrame({"other": (table["rank"] != worst.rank) | (table["trace"] != worst.trace.index)})
+                keys["host"] = table["device"] != worst.ledger.device
+                for column in {"at_peak_bytes", "peak_bytes"}.intersection(table.columns):
+                    keys["size"] = -table[column]
+                table = table.loc[keys.sort_values(list(keys.columns), kind="stable").index]
+            if len(table):
+                cut[name] = table.tail(rows) if name == "history" else table.head(rows)
+        return cut
+
+    def write(self, folder: Place) -> None:
+        for name, data in self.files.items():
+            (folder / name).write(data)
+
+
+def without_formulas(table: pd.DataFrame) -> pd.DataFrame:
+    """A spreadsheet would run a layer named ``=cmd()``. An apostrophe before it keeps it text."""
+    changed = {}
+    for name in table.columns:
+        if not pd.api.types.is_numeric_dtype(table[name]):
+            words = table[name].dropna().unique()
+            if risky := {word: f"'{word}" for word in words if str(word).startswith(_FORMULA_STARTS)}:
+                changed[name] = table[name].astype(object).replace(risky)
+    return table.assign(**changed) if changed else table

@@ -1,0 +1,122 @@
+"""Self-contained pages: template, style, scripts, ECharts and data in one file."""
+
+import functools
+import json
+import time
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from lightning_memviz import __version__
+from lightning_memviz.analysis.comparison import Comparison
+from lightning_memviz.analysis.job import Job
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.records import CATEGORIES, NOT_MEASURED, Finding
+from lightning_memviz.report import charts, text, verdicts
+from lightning_memviz.report.legend import LEGEND
+from lightning_memviz.report.page_data import page_data
+from lightning_memviz.units import format_size, layer_label, printable
+
+_MAX_FINDINGS = 30
+_COMPARED_BARS, _COMPARED_ROWS = 14, 500
+_TITLES = {
+    "oom": "Out of memory",
+    "leak": "A leak",
+    "host_growth": "Host memory is growing",
+    "stale_gradients": "Free the gradients sooner",
+    "optimizer_temporaries": "Fuse the optimizer",
+    "activations_dominate": "Checkpoint activations",
+    "ddp_bucket_copy": "Gradients are held twice",
+    "fsdp_single_unit": "The model is one FSDP unit",
+    "rank_imbalance": "One rank needs more",
+    NOT_MEASURED: "Not measured",
+}
+_ALARMS = ("oom", "leak", "host_growth")
+
+
+def report_page(job: Job, findings: Sequence[Finding]) -> str:
+    capture, remarks = job.captures[0], text.condense(findings)
+    setup = capture.setup
+    facts = [
+        setup.strategy,
+        f"{job.world_size:,} ranks" if job.world_size > 1 else "",
+        setup.torch_version and f"torch {setup.torch_version}",
+        time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(capture.started)) if 0 < capture.started < 2**35 else "",
+    ]
+    return _render(
+        "report.html",
+        {**page_data(job), "charts": charts.report_charts()},
+        ("common.js", "tree.js", "table.js", "series.js", "report.js"),
+        title=setup.model or "Memory",
+        facts=[fact for fact in facts if fact],
+        remarks=remarks[:_MAX_FINDINGS],
+        more_remarks=max(len(remarks) - _MAX_FINDINGS, 0),
+        many_ranks=job.world_size > 1,
+    )
+
+
+def comparison_page(compared: Comparison, name_a: str, name_b: str) -> str:
+    bars = compared.by_layer()[:_COMPARED_BARS]
+    data = {
+        "charts": charts.comparison_charts(),
+        "peaks": [compared.a.by_category, compared.b.by_category],
+        "changes": [(printable(layer_label(r.layer)), CATEGORIES.index(r.category), r.delta_bytes) for r in bars],
+    }
+    changed = [row for row in compared.rows if row.delta_bytes]
+    return _render(
+        "comparison.html",
+        data,
+        ("common.js", "comparison.js"),
+        title="Two runs compared",
+        facts=[f"before: {name_a}", f"after: {name_b}"],
+        change=verdicts.change(compared),
+        movement=verdicts.movement(compared),
+        categories=compared.by_category(),
+        rows=changed[:_COMPARED_ROWS],
+        rest=changed[_COMPARED_ROWS:],
+    )
+
+
+def _render(template: str, data: dict[str, Any], scripts: Sequence[str], **context: Any) -> str:
+    # With no "<" in it, nothing in the data can end its block.
+    payload = json.dumps({**data, "legend": [entry._asdict() for entry in LEGEND]}, separators=(",", ":"))
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            data=Markup(payload.replace("<", "\\u003c")),
+            style=Markup(_static("report.css")),
+            echarts=Markup(_echarts()),
+            script=Markup("\n".join(map(_static, scripts))),
+            **context,
+        )
+    )
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(size=format_size, printable=printable, layer=layer_label)
+    colours = {entry.name: entry.colour for entry in LEGEND}
+    environment.globals.update(version=__version__, titles=_TITLES, alarms=_ALARMS, colours=colours)
+    return environment
+
+
+def _echarts() -> str:
+    try:
+        return _static("echarts/echarts.min.js")
+    except FileNotFoundError as error:
+        raise MemvizError("ECharts is missing: install the package with pip, whose build step fetches it") from error
+
+
+def _static(name: str) -> str:
+    return resources.files(__package__).joinpath(f"static/{name}").read_text(encoding="utf-8")

@@ -1,0 +1,163 @@
+"""The data behind the page, folded so that the page stays small however large the job."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_memviz.analysis.book import Book, Ints, ints, sums
+from lightning_memviz.analysis.job import Batch, Job, worst_of
+from lightning_memviz.analysis.retention import thin_history
+from lightning_memviz.records import PHASES, Capture
+from lightning_memviz.report.text import headline, place
+from lightning_memviz.units import printable
+
+MAX_BATCHES = 48
+MAX_RANKS = 16  # with a tree, a timeline and a history; every rank has its bar
+_ROWS_OF_WORST, _ROWS_OF_THE_REST = 60_000, 50_000
+_MOMENTS_OF_WORST, _MOMENTS = 1200, 400
+_READINGS = 400
+
+
+class _Words(dict[str, int]):
+    """Each text once, for the whole page."""
+
+    def __missing__(self, word: str) -> int:
+        self[word] = len(self)
+        return self[word]
+
+
+def page_data(job: Job) -> dict[str, Any]:
+    words = _Words({"": 0})
+    ranks = _detailed_ranks(job)
+    batches = _detailed_batches(job, ranks)
+    rows = _ROWS_OF_THE_REST // max(len(batches) - 1, 1)
+    views = [
+        _view(job, batch, words, *((_ROWS_OF_WORST, _MOMENTS_OF_WORST) if batch is job.worst else (rows, _MOMENTS)))
+        for batch in batches
+    ]
+    return {
+        "phases": PHASES,
+        "views": views,
+        "worst": batches.index(job.worst) if job.worst else None,
+        "tracedBatches": len(job.batches),
+        "ranks": [{"rank": batch.rank, "categories": batch.by_category} for batch in job.worst_by_rank],
+        "histories": {each.rank: _history(each) for each in job.captures if each.rank in ranks and each.history},
+        "words": [printable(word) for word in words],
+    }
+
+
+def _detailed_ranks(job: Job) -> set[int]:
+    ordered = [batch.rank for batch in sorted(job.worst_by_rank, key=lambda batch: -batch.held)]
+    wanted = [job.worst.rank, ordered[len(ordered) // 2], ordered[-1]] if job.worst else []
+    wanted += [job.captures[0].rank, *ordered, *(capture.rank for capture in job.captures)]
+    return set(list(dict.fromkeys(wanted))[:MAX_RANKS])
+
+
+def _detailed_batches(job: Job, ranks: set[int]) -> list[Batch]:
+    """The worst of each rank, then of each stage and device, and then the largest of the others."""
+    candidates = [batch for batch in job.batches if batch.rank in ranks]
+    groups: dict[tuple[int, str, str], list[Batch]] = {}
+    for batch in candidates:
+        groups.setdefault((batch.rank, batch.ledger.device, batch.trace.position.stage), []).append(batch)
+    wanted = [job.worst, *(batch for batch in job.worst_by_rank if batch.rank in ranks)]
+    wanted += [*map(worst_of, groups.values()), *sorted(candidates, key=lambda batch: -batch.held)]
+    chosen = set(list(dict.fromkeys(wanted))[:MAX_BATCHES])
+    return [batch for batch in candidates if batch in chosen]
+
+
+def _view(job: Job, batch: Batch, words: _Words, most_rows: int, most_moments: int) -> dict[str, Any]:
+    book, sentence = Book(batch.ledger), headline(job, batch)
+    return {
+        **batch.as_dict(),
+        "held": batch.held,
+        "capacity": batch.capacity,
+        "sentence": f"{sentence[0].upper()}{sentence[1:]}.",
+        "place": place(batch) if batch.ledger.measured else None,
+        "categories": batch.by_category,
+        "categoryMaxima": book.category_levels.max(axis=1).tolist(),
+        **_tree(batch, book, words, most_rows),
+        "timeline": _timeline(batch, book, words, most_moments) if batch.ledger.measured else None,
+    }
+
+
+def _tree(batch: Batch, book: Book, words: _Words, most_rows: int) -> dict[str, Any]:
+    """Nodes with parents first, and their rows. To fit, tensor names go first, and then the smallest layers."""
+    names, parents = _hierarchy(batch.ledger.layers)
+    index = {name: position for position, name in enumerate(names)}
+    layer = np.array([index[name] for name in batch.ledger.layers])[book.layer]
+    tensor = book.tensor
+    rows = book.rows(batch.moment, layer, tensor)
+    if len(rows.block) + len(names) > most_rows // 2:
+        tensor = np.zeros_like(tensor)
+        rows = book.rows(batch.moment, layer, tensor)
+
+    weight = sums(layer[rows.block], rows.most + rows.held, len(names))
+    for child in range(len(names) - 1, 0, -1):
+        weight[parents[child]] += weight[child]
+    order = np.argsort(-weight, kind="stable")  # a parent comes before its children
+    cost = np.cumsum(np.bincount(layer[rows.block], minlength=len(names))[order] + 1)
+    kept = np.zeros(len(names), dtype=bool)
+    kept[order[(cost <= most_rows) & (weight[order] > 0)]] = kept[0] = True
+
+    node_of, nodes = _fold(names, parents, kept, weight, words)
+    node = node_of[layer]
+    rows = book.rows(batch.moment, node, tensor)
+    tensor_words = np.array([words[name] for name in batch.ledger.tensors])
+    columns = (node[rows.block], book.category[rows.block], tensor_words[tensor[rows.block]], rows.held, rows.most)
+    compiled = [int(node_of[index[name]]) for name in batch.trace.compiled if name in index and kept[index[name]]]
+    return {"nodes": nodes, "rows": np.stack(columns, axis=1).ravel().tolist(), "compiled": compiled}
+
+
+def _hierarchy(layers: Sequence[str]) -> tuple[list[str], list[int]]:
+    index, parents = {"": 0}, [-1]
+
+    def add(name: str) -> int:
+        if name not in index:
+            parents.append(add(name.rpartition(".")[0]))
+            index[name] = len(index)
+        return index[name]
+
+    for name in layers:
+        add(name)
+    return list(index), parents
+
+
+def _fold(names: list[str], parents: list[int], kept: Any, weight: Ints, words: _Words) -> tuple[Ints, list[int]]:
+    """Each layer's node, and the nodes as pairs: the parent, and a word or minus the count of layers folded in."""
+    node_of = np.zeros(len(names), dtype=np.int64)
+    nodes = [[-1, 0]]
+    remainders: dict[int, int] = {}
+    for child in range(1, len(names)):
+        parent = parents[child]
+        if kept[child]:
+            node_of[child] = len(nodes)
+            nodes.append([int(node_of[parent]), words[names[child].rpartition(".")[2]]])
+        elif not kept[parent]:
+            node_of[child] = node_of[parent]
+        elif weight[child]:
+            if parent not in remainders:
+                remainders[parent] = len(nodes)
+                nodes.append([int(node_of[parent]), 0])
+            node_of[child] = remainders[parent]
+            nodes[remainders[parent]][1] -= 1
+    return node_of, [number for pair in nodes for number in pair]
+
+
+def _timeline(batch: Batch, book: Book, words: _Words, most: int) -> dict[str, Any]:
+    """Series are given as differences, which are mostly zero."""
+    moments, layers = book.thinned_moments(most), batch.ledger.layers
+    return {
+        "time": np.diff(ints(batch.ledger.time_us)[moments], prepend=0).tolist(),
+        "phase": book.phase_at[moments].tolist(),
+        "layer": [words[layers[layer]] for layer in book.layer_at[moments]],
+        "series": [np.diff(row, prepend=0).tolist() if row.any() else None for row in book.category_levels[:, moments]],
+        "peak": int(np.searchsorted(moments, batch.moment)),
+    }
+
+
+def _history(capture: Capture) -> list[Any]:
+    return [
+        (r.batch, r.step, r.stage, r.allocated_bytes, r.reserved_bytes, r.device_used_bytes, r.host_rss_bytes)
+        for r in thin_history(capture.history, _READINGS)
+    ]

@@ -1,0 +1,108 @@
+// What both pages share. Users' text reaches the page only as text nodes, or drawn on a canvas.
+const DATA = JSON.parse(document.getElementById("data").textContent);
+const LEGEND = DATA.legend;
+const byId = (id) => document.getElementById(id);
+const sum = (values) => values.reduce((a, b) => a + b, 0);
+const UNITS = [["GiB", 2 ** 30, 2], ["MiB", 2 ** 20, 1], ["KiB", 2 ** 10, 1]];
+
+function el(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter((child) => child !== null));
+  return node;
+}
+
+// As units.format_size, which rounds a half to the even digit.
+function size(bytes) {
+  const [unit, scale, digits] = UNITS.find((each) => Math.abs(bytes) >= each[1]) || ["B", 1, 0];
+  const format = { minimumFractionDigits: digits, maximumFractionDigits: digits, roundingMode: "halfEven" };
+  size.formats ??= [];
+  size.formats[digits] ??= new Intl.NumberFormat("en-US", { ...format, useGrouping: scale > 1 });
+  return `${size.formats[digits].format(bytes / scale)} ${unit}`;
+}
+
+function share(part, whole) {
+  const fraction = whole ? part / whole : 0;
+  return fraction > 0 && fraction < 0.005 ? "<1%" : `${Math.round(fraction * 100)}%`;
+}
+
+const count = (number, noun) => `${number.toLocaleString("en-US")} ${noun}${number === 1 ? "" : "s"}`;
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
+
+function blend(from, to, amount) {
+  const target = channels(to);
+  const mixed = channels(from).map((value, i) => Math.round(value + (target[i] - value) * amount));
+  return `#${mixed.map((value) => value.toString(16).padStart(2, "0")).join("")}`;
+}
+
+function inkOn(colour) {
+  const [r, g, b] = channels(colour).map((value) => (value / 255) ** 2.2);
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b > 0.2 ? "#0d1117" : "#ffffff";
+}
+
+function swatch(category) {
+  return el("span", { className: "swatch", style: `background:${LEGEND[category].colour}` });
+}
+
+function tip(title, note, rows = []) {
+  const lines = rows.map(([category, name, bytes]) =>
+    el("div", {}, category === null ? null : swatch(category), name, el("b", {}, size(bytes))));
+  return el("div", { className: "tip", style: "display:block" }, el("strong", {}, title), el("div", {}, note), ...lines);
+}
+
+function categoryRows(sizes) {
+  return sizes.map((bytes, i) => [i, LEGEND[i].name, bytes]).filter((row) => row[2]).sort((a, b) => b[2] - a[2]);
+}
+
+function merge(base, extra) {
+  if (Array.isArray(base) && !Array.isArray(extra) && extra?.constructor === Object) return base.map((each) => merge(each, extra));
+  if (base?.constructor !== Object || extra?.constructor !== Object) return extra;
+  return Object.fromEntries([...Object.entries(base), ...Object.entries(extra).map(([key, value]) => [key, merge(base[key], value)])]);
+}
+
+// Draws the chart that pyecharts described under this id, with `extra` laid over its options.
+function draw(id, extra, onClick) {
+  const chart = echarts.getInstanceByDom(byId(id)) || echarts.init(byId(id), null, { locale: "EN" });
+  const tooltip = { backgroundColor: themed("card"), borderColor: themed("line"), borderWidth: 1, padding: 10, textStyle: { color: themed("ink") } };
+  const textStyle = { fontFamily: getComputedStyle(document.body).fontFamily };
+  chart.resize();
+  chart.setOption(merge(merge(DATA.charts[id], { tooltip, textStyle }), extra), true);
+  chart.off("click");
+  if (onClick) chart.on("click", onClick);
+  return chart;
+}
+
+function axis(extra = {}) {
+  const line = { lineStyle: { color: themed("line") } };
+  const plain = { axisLabel: { color: themed("soft"), hideOverlap: true }, axisLine: line, axisTick: line, splitLine: line };
+  return merge({ ...plain, nameTextStyle: { color: themed("soft") }, nameLocation: "middle", nameGap: 26 }, extra);
+}
+
+// An axis of bytes, with ticks at round numbers of one binary unit.
+function bytesAxis(low, high) {
+  const [unit, scale] = UNITS.find((each) => Math.max(-low, high) >= 2 * each[1]) || ["B", 1];
+  const rough = Math.max((high - low) / scale / 5, 0.1);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const interval = [1, 2, 2.5, 5, 10].find((step) => step * power >= rough) * power * scale;
+  const formatter = (bytes) => (bytes ? `${+(bytes / scale).toFixed(2)} ${unit}` : "0");
+  const [min, max] = [Math.floor(low / interval), Math.ceil(high / interval)].map((steps) => steps * interval);
+  return axis({ min, max, interval, axisLabel: { formatter } });
+}
+
+// Calls `redraw` now, and whenever the theme or the width changes.
+function start(redraw) {
+  const setTheme = (dark) => {
+    document.documentElement.dataset.theme = dark ? "dark" : "light";
+    byId("theme").textContent = dark ? "Light" : "Dark";
+    redraw();
+  };
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  system.addEventListener("change", () => setTheme(system.matches));
+  byId("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
+  setTheme(system.matches);
+  let width = document.body.clientWidth;
+  new ResizeObserver(() => {
+    if (width !== (width = document.body.clientWidth)) requestAnimationFrame(redraw);
+  }).observe(document.body);
+  document.body.dataset.ready = "true";
+}

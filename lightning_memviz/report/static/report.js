@@ -1,0 +1,94 @@
+// The answer at the top, the selectors, and the wiring between the parts.
+let current = DATA.views[DATA.worst];
+
+function drawAnswer(view) {
+  const isWorst = view === DATA.views[DATA.worst], measured = view.peak_bytes !== null;
+  const which = !measured ? "Census only" : isWorst ? "The highest peak of the traced batches" : "The selected batch";
+  byId("which").textContent = which + (view.complete ? "" : ", cut short by an error");
+  const [before, ...after] = view.sentence.split(size(view.held));
+  byId("sentence").replaceChildren(before, ...(after.length ? [el("b", {}, size(view.held)), after.join(size(view.held))] : []));
+
+  const rows = categoryRows(view.categories);
+  const width = byId("bar").clientWidth;
+  byId("bar").replaceChildren(...rows.map(([i, name, bytes]) => {
+    const style = `flex:${bytes} 1 0;background:${LEGEND[i].colour};color:${inkOn(LEGEND[i].colour)}`;
+    return el("div", { style, title: `${name} ${size(bytes)}` }, (bytes / view.held) * width > 8 * name.length + 16 ? name : "");
+  }));
+  const absent = categoryRows(view.categoryMaxima).filter(([i]) => !view.categories[i]).map(([i, name]) => [i, name, 0]);
+  byId("categories").replaceChildren(...[...rows, ...absent].map(([i, name, bytes]) => {
+    const most = view.categoryMaxima[i];
+    const figure = el("p", { className: "figure" }, swatch(i), name, el("b", {}, size(bytes)), el("small", {}, share(bytes, view.held)));
+    const entry = el("div", {}, figure, el("p", { className: "hint" }, LEGEND[i].meaning));
+    if (size(most) !== size(bytes)) entry.append(el("p", { className: "hint" }, `up to ${size(most)} at another moment`));
+    Object.assign(entry.dataset, { category: name, bytes });
+    return entry;
+  }));
+}
+
+const highest = (views) => views.reduce((a, b) => (b.held > a.held ? b : a));
+
+// Keeps the device and stage where the new choice has them, and takes its highest batch.
+function choose(key, value) {
+  let views = DATA.views.filter((view) => String(view[key]) === String(value));
+  for (const other of ["rank", "device", "stage"]) {
+    const same = views.filter((view) => view[other] === current[other]);
+    if (same.length) views = same;
+  }
+  if (views.length) show(highest(views));
+}
+
+function drawSelectors() {
+  let views = DATA.views;
+  for (const key of ["rank", "device", "stage"]) {
+    const values = [...new Set(views.map((view) => view[key]))];
+    const isWorst = (value) => key === "rank" && values.length > 1 && value === DATA.views[DATA.worst].rank;
+    byId(key).replaceChildren(...values.map((value) => new Option(isWorst(value) ? `${value} (worst)` : value, value, false, value === current[key])));
+    byId(key).onchange = () => choose(key, byId(key).value);
+    views = views.filter((view) => view[key] === current[key]);
+  }
+  byId("batch").replaceChildren(...views.map((view) => {
+    const index = view.batch_idx === null ? "" : `, batch ${view.batch_idx}`;
+    return new Option(`step ${view.step}${index}: ${view.peak_bytes === null ? "census" : size(view.held)}`, view.trace, false, view === current);
+  }));
+  byId("batch").onchange = () => show(views[byId("batch").selectedIndex]);
+  const samples = current.batch_size === null ? "" : `Batch size ${current.batch_size}. `;
+  const partial = DATA.views.length < DATA.tracedBatches
+    ? `This page details ${DATA.views.length} of ${DATA.tracedBatches.toLocaleString("en-US")} traced batches; load() gives them all.` : "";
+  byId("detail-note").textContent = samples + partial;
+}
+
+function show(view) {
+  current = view;
+  treeState.path = [];
+  redraw();
+}
+
+function redraw() {
+  for (const id of ["selectors", "bar", "tree-section", "timeline-section", "table-section"]) byId(id).hidden = !current;
+  if (current) {
+    drawAnswer(current);
+    drawSelectors();
+    drawTree(current);
+    drawTimeline(current);
+    drawTable(current);
+  }
+  drawRanks(current?.rank, (rank) => choose("rank", rank));
+  drawHistory(current?.rank ?? Object.keys(DATA.histories)[0]);
+}
+
+for (const key of ["show", "group", "moment"]) {
+  for (const button of byId(key).children) {
+    button.onclick = () => {
+      Object.assign(treeState, { [key]: button.value, path: [] });
+      drawTree(current);
+    };
+  }
+}
+for (const [id, openAll] of [["unfold", true], ["fold", false]]) {
+  byId(id).onclick = () => {
+    Object.assign(tableState, { openAll, open: new Map(), shown: new Map() });
+    drawTable(current);
+  };
+}
+byId("search").oninput = byId("repeat").onchange = () => drawTable(current);
+start(redraw);

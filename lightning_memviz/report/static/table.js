@@ -1,0 +1,118 @@
+// The layer table: it sorts, searches, folds, and groups repeated blocks.
+const tableState = { sort: "peak", descending: true, open: new Map(), openAll: null, shown: new Map() };
+const PAGE = 100;
+const MOST_ROWS = 1500;
+
+// The same tree with numbered siblings merged: `blocks.*.mlp`, 12 of them.
+function grouped(members, name, path) {
+  const add = (key) => LEGEND.map((_, i) => sum(members.map((member) => member[key][i])));
+  const groups = new Map();
+  for (const member of members) {
+    // Numbered leaves are the steps of a Sequential, which are not repeats of one another.
+    const numbered = member.children.filter((child) => /^\d+$/.test(child.name));
+    const shape = (node) => node.children.map((child) => child.name).join(".") || `${node.peak[0]} ${node.max[0]}`;
+    const alike = new Map();
+    for (const child of numbered) alike.set(shape(child), (alike.get(shape(child)) || 0) + 1);
+    const repeats = new Set(numbered.filter((child) => alike.get(shape(child)) > 1 && child.max[0] + child.children.length));
+    for (const child of member.children) {
+      const key = repeats.has(child) ? "*" : child.name;
+      groups.has(key) ? groups.get(key).push(child) : groups.set(key, [child]);
+    }
+  }
+  const children = [...groups].map(([key, group]) => grouped(group, key, path ? `${path}.${key}` : key));
+  const rows = members.flatMap((member) => member.rows);
+  return { name, path, children, rows, peak: add("peak"), max: add("max"), copies: members.length, compiled: members[0].compiled };
+}
+
+function ownPart(node, name) {
+  const add = (key) => LEGEND.map((_, i) => sum(node.rows.filter((row) => row.category === i).map((row) => row[key])));
+  return { name, path: node.path ? `${node.path} ${name}` : name, children: [], rows: [], peak: add("peak"), max: add("max") };
+}
+
+function drawTable(view) {
+  const measured = view.peak_bytes !== null, moment = measured ? "peak" : "max";
+  const layers = layersOf(view);
+  const root = byId("repeat").checked ? (view.grouped ??= grouped([layers], "", "")) : layers;
+  const query = byId("search").value.trim().toLowerCase();
+  const whole = sum(root[moment]);
+  const columns = [
+    { key: "name", title: "Layer" },
+    ...(measured ? [{ key: "peak", title: "At the peak", of: (node) => sum(node.peak) }] : []),
+    { key: "share", title: "Share" },
+    ...categoryRows(root[moment]).filter((row) => row[2] > whole / 500).slice(0, 6).map(([category, title]) => (
+      { key: title, title, category, of: (node) => node[moment][category] })),
+    { key: "max", title: "Sum of maxima", of: (node) => sum(node.max) },
+  ];
+  const sorter = columns.find((column) => column.key === tableState.sort) || columns.find((column) => column.key === moment);
+  const collator = new Intl.Collator("en", { numeric: true });
+  const ascending = sorter.of ? (a, b) => sorter.of(a) - sorter.of(b) : (a, b) => collator.compare(a.path, b.path);
+  const sorted = (nodes) => [...nodes].sort(tableState.descending ? (a, b) => ascending(b, a) : ascending);
+
+  byId("layers").tHead.replaceChildren(el("tr", {}, ...columns.map((column) => {
+    const onclick = () => {
+      tableState.descending = sorter === column ? !tableState.descending : !!column.of;
+      tableState.sort = column.key;
+      drawTable(view);
+    };
+    const label = column.key === "share" ? column.title : el("button", { type: "button", onclick }, column.title);
+    const cell = el("th", { className: "category" in column ? "wide" : "" }, "category" in column ? swatch(column.category) : null, label);
+    if (column === sorter) cell.setAttribute("aria-sort", tableState.descending ? "descending" : "ascending");
+    return cell;
+  })));
+
+  const rows = [];
+  const addRow = (node, label, depth, button) => {
+    const notes = [node.copies > 1 ? `× ${node.copies}` : "", node.compiled ? "compiled" : ""].filter(Boolean);
+    const cells = columns.map((column) => {
+      if (column.key === "name") {
+        const cell = el("td", { className: "name", style: `padding-left:${4 + 14 * depth}px` }, button || el("span", { className: "leaf" }), label);
+        cell.append(...notes.map((note) => el("small", {}, note)));
+        return cell;
+      }
+      if (column.key === "share") {
+        const parts = categoryRows(node[moment]).map(([i, , bytes]) => el("div", { style: `width:${(100 * bytes) / whole}%;background:${LEGEND[i].colour}` }));
+        return el("td", { className: "share", title: share(sum(node[moment]), whole) }, el("div", { className: "minibar" }, ...parts));
+      }
+      const bytes = column.of(node);
+      const cell = el("td", { className: `${"category" in column ? "wide" : ""} ${bytes ? "" : "zero"}`, title: count(bytes, "byte") }, bytes ? size(bytes) : "–");
+      Object.assign(cell.dataset, { column: column.key, bytes });
+      return cell;
+    });
+    rows.push(el("tr", {}, ...cells));
+    rows.at(-1).dataset.path = node.path;
+  };
+  const toggle = (text, label, change) => el("button", { type: "button", ariaLabel: label, onclick: () => { change(); drawTable(view); } }, text);
+  const addList = (nodes, key, depth, add) => {
+    const ordered = sorted(nodes), most = tableState.shown.get(key) || PAGE;
+    let next = 0;
+    while (next < Math.min(ordered.length, most) && (rows.length < MOST_ROWS || tableState.shown.has(key))) add(ordered[next++]);
+    const rest = ordered.slice(next);
+    if (!rest.length) return;
+    const total = (which) => LEGEND.map((_, i) => sum(rest.map((node) => node[which][i])));
+    const more = toggle("+", "Show more", () => tableState.shown.set(key, next + 5 * PAGE));
+    addRow({ path: `${key} more`, peak: total("peak"), max: total("max") }, `${rest.length.toLocaleString("en-US")} more`, depth, more);
+  };
+  const addChildren = (parent, depth) => {
+    const own = parent.rows.length ? [ownPart(parent, parent === root ? "(top level)" : "(own)")] : [];
+    addList([...parent.children, ...own], parent.path, depth, (node) => {
+      const large = sum(node[moment]) > whole / 4 && depth < 4;
+      const isOpen = node.children.length && (tableState.open.get(node.path) ?? tableState.openAll ?? large);
+      const button = node.children.length ? toggle(isOpen ? "▾" : "▸", isOpen ? "Fold" : "Unfold", () => tableState.open.set(node.path, !isOpen)) : null;
+      addRow(node, node.name, depth, button);
+      if (isOpen) addChildren(node, depth + 1);
+    });
+  };
+
+  if (query) {
+    // The outermost layers that match: what lies inside them matches too, and is in their totals.
+    const matches = (node) => (node.path.toLowerCase().includes(query) ? [node] : node.children.flatMap(matches));
+    addList(matches(root), `?${query}`, 0, (node) => addRow(node, node.path, 0, null));
+    if (!rows.length) rows.push(el("tr", {}, el("td", { colSpan: columns.length }, "No layer matches.")));
+  } else {
+    addRow(root, "All", 0, null);
+    addChildren(root, 0);
+  }
+  byId("layers").tBodies[0].replaceChildren(...rows);
+  byId("table-hint").textContent = "A row includes the layers inside it; “(own)” is what a layer holds itself. "
+    + "“Sum of maxima” adds up the most that each of its parts held at any moment.";
+}

@@ -1,0 +1,207 @@
+// The sunburst and the treemap: two drawings of one tree, which drill down together.
+const treeState = { show: "all", group: "category", moment: "peak", path: [] };
+const RINGS = 4;
+const SMALLEST_SHARE = 0.006;
+
+// A batch's layers as linked nodes, each with its own rows and its totals by category.
+function layersOf(view) {
+  if (view.layers) return view.layers;
+  const zeros = () => LEGEND.map(() => 0);
+  const nodes = [];
+  for (let i = 0; i < view.nodes.length; i += 2) {
+    const parent = nodes[view.nodes[i]], word = view.nodes[i + 1];
+    const name = word < 0 ? `(${count(-word, "smaller layer")})` : DATA.words[word];
+    const node = { name, parent, path: parent?.parent ? `${parent.path}.${name}` : name, children: [], rows: [], peak: zeros(), max: zeros() };
+    parent?.children.push(node);
+    nodes.push(node);
+  }
+  for (let i = 0; i < view.rows.length; i += 5) {
+    const [index, category, word, peak, max] = view.rows.slice(i, i + 5);
+    nodes[index].rows.push({ category, tensor: DATA.words[word], peak, max });
+    for (let node = nodes[index]; node; node = node.parent) {
+      node.peak[category] += peak;
+      node.max[category] += max;
+    }
+  }
+  for (const index of view.compiled) nodes[index].compiled = true;
+  return (view.layers = nodes[0]);
+}
+
+// A branch is what gets drawn: { name, title, sizes (by category), value, category, open() }.
+function branchOf(layer, only, moment, name = layer.name) {
+  const pick = (sizes) => sizes.map((bytes, i) => (only === null || i === only ? bytes : 0));
+  const own = layer.rows.filter((row) => row[moment] && (only === null || row.category === only));
+  const inner = layer.children.filter((child) => sum(pick(child[moment])));
+  const title = layer.path || "(top level)";
+  // A container with one child and nothing of its own would waste a ring.
+  if (inner.length === 1 && !own.length && layer.parent) return branchOf(inner[0], only, moment, `${name}.${inner[0].name}`);
+
+  const leaf = (label, rows, category) => {
+    const sizes = LEGEND.map((_, i) => sum(rows.filter((row) => row.category === i).map((row) => row[moment])));
+    return { name: label, title: `${title} · ${label}`, sizes, value: sum(sizes), category, open: () => [] };
+  };
+  const ownBranches = () => {
+    if (only === null) {
+      const present = [...new Set(own.map((row) => row.category))];
+      return present.map((i) => leaf(LEGEND[i].name, own.filter((row) => row.category === i), i));
+    }
+    if (!inner.length && own.length === 1 && !own[0].tensor) return [];
+    return own.map((row) => leaf(row.tensor || (layer.parent ? "(own)" : "(top level)"), [row], only));
+  };
+  const sizes = pick(layer[moment]);
+  const open = () => [...inner.map((child) => branchOf(child, only, moment)), ...ownBranches()];
+  return { name, title: title + (layer.compiled ? " (compiled)" : ""), sizes, value: sum(sizes), category: only, open };
+}
+
+// Below a root with a single child, start at that child's children.
+function opened(branch) {
+  const children = branch.open();
+  const only = children.length === 1 && children[0].open();
+  return (only?.length ? opened(children[0]) : children).sort((a, b) => b.value - a.value);
+}
+
+function rootBranch(view) {
+  const layers = layersOf(view), { show, group, moment } = treeState;
+  const whole = (only, name) => ({ ...branchOf(layers, only, moment), name, title: name });
+  if (show !== "all") return whole(LEGEND.findIndex((entry) => entry.name === show), show);
+  if (group === "layer") return whole(null, "All");
+  return { ...whole(null, "All"), open: () => LEGEND.map((entry, i) => whole(i, entry.name)).filter((branch) => branch.value) };
+}
+
+// The children to draw: those too small to see are folded into one remainder, which can be opened in turn.
+function visibleChildren(branch, whole) {
+  const children = branch.remainder ? branch.open() : opened(branch);
+  const least = whole * SMALLEST_SHARE;
+  const shown = children.filter((child, i) => child.value >= least || (branch.value === whole && i < 24));
+  const rest = children.slice(shown.length);
+  if (rest.length < 2) return children;
+  if (!shown.length) return [];
+  const sizes = LEGEND.map((_, i) => sum(rest.map((child) => child.sizes[i])));
+  const name = `${rest.length.toLocaleString("en-US")} more`;
+  const title = `${count(rest.length, "smaller part")} of ${branch.title}`;
+  return [...shown, { name, title, sizes, value: sum(sizes), category: branch.category, remainder: true, open: () => rest }];
+}
+
+function drawTree(view) {
+  if (view.peak_bytes === null) treeState.moment = "max";
+  for (const key of ["show", "group", "moment"]) {
+    for (const button of byId(key).children) {
+      button.setAttribute("aria-pressed", button.value === treeState[key]);
+      button.disabled = (key === "group" && treeState.show !== "all") || (button.value === "peak" && view.peak_bytes === null);
+    }
+  }
+  const trail = [rootBranch(view), ...treeState.path];
+  const root = trail.at(-1);
+  const goTo = (path) => {
+    treeState.path = path;
+    drawTree(view);
+  };
+  byId("crumbs").replaceChildren(...trail.flatMap((branch, i) => [
+    i ? " › " : "",
+    el("button", { type: "button", disabled: branch === root, onclick: () => goTo(trail.slice(1, i + 1)) }, branch.name),
+  ]), ` ${size(root.value)}`);
+  byId("tree-hint").textContent = `${treeState.moment === "peak"
+    ? "Area is bytes held at the moment of the peak."
+    : "Area is the most that each row held at any moment, so the parts add up to more than was ever held at once."
+  } Click a part to go into it. “(top level)” is code outside any submodule, such as the loss.`;
+  byId("tree-charts").hidden = !root.value;
+  byId("tree-empty").hidden = !!root.value;
+  if (!root.value) {
+    const later = treeState.moment === "peak" && sum(branchOf(layersOf(view), root.category, "max").sizes);
+    byId("tree-empty").textContent = later
+      ? `Nothing of this category is held at the peak. At each row's maximum it comes to ${size(later)}.`
+      : "Nothing of this category was found in this batch.";
+    return;
+  }
+
+  // ECharts copies its data, so a drawn item refers to its branch by number.
+  const drawn = [];
+  const build = (branch, path, levels) => {
+    const children = levels > 1 && !branch.remainder ? visibleChildren(branch, root.value) : [];
+    const base = branch.category === null ? themed("layer") : LEGEND[branch.category].colour;
+    const fade = branch.category !== null && root.category === null && treeState.group === "layer" ? 0 : 0.13 * (path.length - 1);
+    const colour = blend(base, themed("card"), Math.min(fade + (branch.remainder ? 0.25 : 0), 0.65));
+    const item = { branch, path, colour, index: drawn.length };
+    drawn.push(item);
+    item.children = children.map((child) => build(child, [...path, child], levels - 1));
+    return item;
+  };
+  const tops = visibleChildren(root, root.value);
+  const items = (tops.length ? tops : [root]).map((branch) => build(branch, [branch], RINGS));
+  const tooltip = {
+    formatter: ({ data }) => {
+      const { branch } = drawn[data?.index] || { branch: root };
+      return tip(branch.title, `${size(branch.value)}, ${share(branch.value, trail[0].value)} of ${trail[0].name}`, categoryRows(branch.sizes));
+    },
+  };
+  const onClick = ({ data }) => {
+    const item = drawn[data?.index];
+    if (!item) return goTo(treeState.path.slice(0, -1));
+    const path = item.branch.open().length ? item.path : item.path.slice(0, -1);
+    if (path.length && path[0] !== root) goTo([...treeState.path, ...path]);
+  };
+  drawSunburst(items, root, tooltip, onClick);
+  drawTreemap(items, tooltip, onClick);
+}
+
+function drawSunburst(items, root, tooltip, onClick) {
+  const depthOf = (list) => (list.length ? 1 + Math.max(...list.map((item) => depthOf(item.children))) : 0);
+  const radius = Math.min(byId("sunburst").clientWidth, byId("sunburst").clientHeight) / 2;
+  const hole = 0.18 * radius, ring = (0.8 * radius) / depthOf(items);
+  const convert = (item, depth) => {
+    // A label runs along the radius, so it needs a line's height of arc where it begins.
+    const arc = ((2 * Math.PI * item.branch.value) / root.value) * (hole + ring * (depth + 0.15));
+    const across = arc > 1.6 * ring;
+    const width = across ? Math.min(arc * 0.8, ring * 1.7) : ring - 8;
+    return {
+      index: item.index,
+      name: item.branch.name,
+      value: item.branch.value,
+      itemStyle: { color: item.colour },
+      label: { show: arc >= 13, color: inkOn(item.colour), rotate: across ? "tangential" : "radial", width },
+      children: item.children.map((child) => convert(child, depth + 1)),
+    };
+  };
+  const centre = { text: size(root.value).replace(" ", "\n"), fill: themed("ink"), fontSize: 16, fontWeight: 700, align: "center" };
+  draw("sunburst", {
+    tooltip,
+    graphic: [{ type: "text", left: "center", top: "middle", style: centre, tooltip: { show: false } }],
+    series: {
+      data: items.map((item) => convert(item, 0)),
+      sort: null,
+      nodeClick: false,
+      emphasis: { focus: "none" },
+      itemStyle: { borderColor: themed("card"), borderWidth: 1 },
+      label: { fontSize: 11, overflow: "truncate", ellipsis: "…", formatter: ({ name }) => name },
+    },
+  }, onClick);
+}
+
+function drawTreemap(items, tooltip, onClick) {
+  const area = (byId("treemap").clientWidth * byId("treemap").clientHeight) / sum(items.map((item) => item.branch.value));
+  const convert = (item, depth) => {
+    const pixels = item.branch.value * area;
+    const nested = item.children.length > 1 && depth < 2 && pixels > 9000;
+    const color = inkOn(item.colour);
+    return {
+      index: item.index,
+      name: item.branch.name,
+      value: item.branch.value,
+      itemStyle: nested ? { color: item.colour, borderColor: item.colour, borderWidth: 2, gapWidth: 2 } : { color: item.colour },
+      label: { show: pixels > 1100, color, formatter: ({ name, value }) => (pixels > 3000 ? `${name}\n${size(value)}` : name) },
+      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => `${name}  ${size(value)}` },
+      children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,
+    };
+  };
+  draw("treemap", {
+    tooltip,
+    series: {
+      data: items.map((item) => convert(item, 0)),
+      nodeClick: false,
+      squareRatio: 1.3,
+      levels: [{ itemStyle: { borderColor: themed("card"), gapWidth: 3 }, upperLabel: { show: false } }],
+      label: { fontSize: 11, lineHeight: 14, padding: 3, distance: 0, overflow: "truncate", ellipsis: "…" },
+      upperLabel: { position: "insideLeft", distance: 3, fontSize: 11.5, overflow: "truncate", ellipsis: "…" },
+    },
+  }, onClick);
+}

@@ -1,0 +1,144 @@
+"""The terminal summary and ``memory.log``."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple, TextIO
+
+import numpy as np
+
+from lightning_memviz.analysis.book import Book, sums
+from lightning_memviz.analysis.job import Batch, Job
+from lightning_memviz.records import CATEGORIES, HOST, NOT_MEASURED, Finding
+from lightning_memviz.units import format_ranks, format_share, format_size, layer_label, printable
+
+_BAR = 24
+_CATEGORIES_SHOWN, _LAYERS_SHOWN, _FINDINGS_SHOWN = 5, 4, 3
+_LOG_TREE_LINES = 2000
+
+
+class Remark(NamedTuple):
+    """A finding, for all the ranks that made it."""
+
+    finding: Finding
+    ranks: str
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print, whatever the terminal's encoding."""
+    stream = stream or sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    if not "█".encode(encoding, "ignore"):
+        text = text.replace("█", "#")
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
+
+
+def headline(job: Job, batch: Batch) -> str:
+    """The answer in a sentence, without its capital."""
+    position, device = batch.trace.position, printable(batch.ledger.device)
+    rank = f"rank {batch.rank}, " if job.world_size > 1 else ""
+    when = f"{rank}{printable(position.stage)} step {position.step}"
+    if batch.peak is None:
+        return f"the peak on {device} was not measured; the census found {format_size(batch.held)} ({when})"
+    whole = "host memory" if batch.ledger.device == HOST else "the device"
+    share = f" ({format_share(batch.peak, batch.capacity)} of {whole})" if batch.capacity else ""
+    return f"peak {format_size(batch.peak)} on {device}{share} at {when}, {place(batch)}"
+
+
+def place(batch: Batch) -> str:
+    layer = f" of {printable(batch.peak_layer)}" if batch.peak_layer else ""
+    return f"in {batch.peak_phase}{layer}" if batch.peak_phase != "other" else "outside forward, backward and optimizer"
+
+
+def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief: bool = True) -> str:
+    worst = job.worst
+    lines = [f"lightning_memviz: {headline(job, worst) if worst else 'no batch was traced'}"]
+    if worst:
+        lines += _categories(worst)
+        lines += ["  Largest layers:", *layer_lines(worst, _LAYERS_SHOWN)]
+    if len(job.worst_by_rank) > 1 and worst:
+        least = min(job.worst_by_rank, key=lambda batch: batch.held)
+        lines.append(f"  {len(job.worst_by_rank)} ranks; the lowest is rank {least.rank}, {format_size(least.held)}")
+    remarks = condense(findings)
+    # What was not measured is never left out: it qualifies the figures above.
+    shown = [each for n, each in enumerate(remarks) if n < _FINDINGS_SHOWN or each.finding.code == NOT_MEASURED]
+    shown = shown if brief else remarks
+    lines += [f"  {_remark(job, each)}" for each in shown]
+    if len(remarks) > len(shown):
+        lines.append(f"  ...and {len(remarks) - len(shown)} more in the report")
+    if report:
+        lines.append(f"  Report: {printable(report)}")
+    return "\n".join(lines)
+
+
+def post_mortem(finding: Finding, world_size: int) -> str:
+    rank = f" rank {finding.rank}:" if world_size > 1 else ""
+    return f"lightning_memviz:{rank} {_indented(finding.message, '  ')}"
+
+
+def log(job: Job, findings: Sequence[Finding]) -> str:
+    sections = [summary(job, findings, None, brief=False)]
+    if job.worst:
+        lines = job.worst.tree().to_text().splitlines()
+        if len(lines) > _LOG_TREE_LINES:
+            lines[_LOG_TREE_LINES:] = [f"...and {len(lines) - _LOG_TREE_LINES:,} more layers, in layers.csv"]
+        sections.append("\n".join(["At the peak:" if job.worst.ledger.measured else "By census:", *lines]))
+    for capture in job.captures:
+        for point in capture.points:
+            title = f"Point '{printable(point.label)}' (rank {capture.rank}, step {point.step}):"
+            sections.append("\n".join([title, *map(printable, point.lines)]))
+    return "\n\n".join(sections) + "\n"
+
+
+def condense(findings: Sequence[Finding]) -> list[Remark]:
+    """On a thousand ranks, the same finding comes a thousand times."""
+    groups: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in findings:
+        detail = finding.message if finding.code == NOT_MEASURED else ""
+        groups.setdefault((finding.code, finding.location, detail), []).append(finding)
+    ranks = ({each.rank for each in group if each.rank is not None} for group in groups.values())
+    return [Remark(group[0], format_ranks(on) if on else "") for group, on in zip(groups.values(), ranks, strict=True)]
+
+
+def largest_layers(batch: Batch, count: int) -> list[tuple[str, int, str]]:
+    """By their own bytes at the peak, each with its main category."""
+    book, layers, width = Book(batch.ledger), batch.ledger.layers, len(CATEGORIES)
+    held = sums(book.layer * width + book.category, book.size * book.alive(batch.moment), len(layers) * width)
+    held = held.reshape(-1, width)
+    totals = held.sum(axis=1)
+    order = np.argsort(-totals, kind="stable")[:count]
+    return [(layers[i], int(totals[i]), CATEGORIES[held[i].argmax()]) for i in order.tolist() if totals[i]]
+
+
+def layer_lines(batch: Batch, count: int) -> list[str]:
+    rows = [(printable(layer_label(name)), size, main) for name, size, main in largest_layers(batch, count)]
+    width = max((len(name) for name, _, _ in rows), default=0)
+    return [
+        f"    {name:<{max(width, 13)}} {format_size(size):>10} {format_share(size, batch.held):>4}  mostly {main}"
+        for name, size, main in rows
+    ]
+
+
+def _categories(batch: Batch) -> list[str]:
+    rows = sorted(((n, s) for n, s in zip(CATEGORIES, batch.by_category, strict=True) if s), key=lambda row: -row[1])
+    if len(rows) > _CATEGORIES_SHOWN + 1:
+        rest = rows[_CATEGORIES_SHOWN:]
+        rows[_CATEGORIES_SHOWN:] = [(f"{len(rest)} more", sum(size for _, size in rest))]
+    lines = (
+        f"    {name:<13} {format_size(size):>10} {format_share(size, batch.held):>4}  "
+        + "█" * round(_BAR * size / batch.held)
+        for name, size in rows
+    )
+    return [line.rstrip() for line in lines]
+
+
+def _remark(job: Job, remark: Remark) -> str:
+    ranks = f" ({remark.ranks})" if job.world_size > 1 and remark.ranks else ""
+    return f"{printable(remark.finding.code)}{ranks}: {_indented(remark.finding.message, '    ')}"
+
+
+def _indented(message: str, indent: str) -> str:
+    return f"\n{indent}".join(map(printable, message.split("\n")))

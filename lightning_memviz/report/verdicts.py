@@ -1,0 +1,78 @@
+"""The text of ``compare``, ``forecast`` and ``check``."""
+
+from collections.abc import Sequence
+
+from lightning_memviz.analysis.comparison import Comparison, Difference
+from lightning_memviz.analysis.forecasting import Forecast
+from lightning_memviz.analysis.job import Batch, Job
+from lightning_memviz.report.text import headline, layer_lines, place
+from lightning_memviz.units import format_size, layer_label, printable
+
+_ROWS = 12
+
+
+def change(compared: Comparison) -> str:
+    a, b, delta = compared.a.held, compared.b.held, compared.delta_bytes
+    if not delta:
+        return f"The peak is unchanged, at {format_size(a)}."
+    share = f", {delta / a:+.1%}" if a else ""
+    verb = "rose" if delta > 0 else "fell"
+    return f"The peak {verb} from {format_size(a)} to {format_size(b)} ({format_size(delta, signed=True)}{share})."
+
+
+def movement(compared: Comparison) -> str:
+    if not compared.peak_moved:
+        return f"It stays in {compared.a.peak_phase}."
+    return f"It moved to another phase: it was {place(compared.a)}, and is now {place(compared.b)}."
+
+
+def comparison(compared: Comparison) -> str:
+    lines = [change(compared), movement(compared), "", *_table("By category", compared.by_category())]
+    if layers := compared.by_layer():
+        lines += ["", *_table("By layer", layers)]
+    return "\n".join(lines)
+
+
+def forecast(predicted: Forecast, sizes: Sequence[int], budget: int | None, largest: int | None) -> str:
+    small, large = predicted.batch_sizes
+    lines = []
+    if budget is not None:
+        answer = f"The largest batch that fits is {largest}" if largest else "Not even a batch of 1 fits"
+        lines.append(f"{answer}, in {format_size(budget)}.")
+    lines.append(f"Peak on {printable(predicted.device)}, extended from batch sizes {small} and {large}:")
+    for size in sizes:
+        low, high = predicted.peak_range(size)
+        spread = f"  ({format_size(low)} to {format_size(high)})" if low != high else ""
+        lines.append(f"  batch {size:>6}  {format_size(predicted.peak_bytes(size)):>11}{spread}")
+    return "\n".join(lines + predicted.notes)
+
+
+def check(job: Job, worst: Batch, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:
+    if ran_out:
+        return "FAILED: the run ran out of memory. `lightning-memviz summary` has the post-mortem."
+    if worst.held <= limit:
+        return f"OK: the peak of {format_size(worst.held)} is within the limit of {format_size(limit)}."
+    lines = [
+        f"FAILED: {format_size(worst.held - limit)} over the limit of {format_size(limit)}: {headline(job, worst)}"
+    ]
+    grew = [row for row in compared.rows if row.delta_bytes > 0] if compared else []
+    lines += _table("What grew", grew) if grew else ["Largest layers:", *layer_lines(worst, _ROWS)]
+    return "\n".join(lines)
+
+
+def _table(title: str, rows: Sequence[Difference]) -> list[str]:
+    shown = rows[:_ROWS]
+    by_layer = title != "By category"
+    labels = [
+        f"  {printable(layer_label(row.layer))}  {row.category}" if by_layer else f"  {row.category}" for row in shown
+    ]
+    width = max(map(len, [title, *labels]))
+    lines = [f"{title:<{width}} {'before':>11} {'after':>11} {'change':>12}"]
+    for label, row in zip(labels, shown, strict=True):
+        delta = format_size(row.delta_bytes, signed=True)
+        lines.append(f"{label:<{width}} {format_size(row.a_bytes):>11} {format_size(row.b_bytes):>11} {delta:>12}")
+    if rest := rows[_ROWS:]:
+        lines.append(
+            f"  ...and {len(rest)} more, {format_size(sum(row.delta_bytes for row in rest), signed=True)} in all"
+        )
+    return lines

@@ -1,0 +1,236 @@
+"""One run on one rank. A front end says what is happening, through ``guard.run``, and the recorder does the rest."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_memviz.analysis.job import Batch, worst_of
+from lightning_memviz.analysis.replay import replay
+from lightning_memviz.analysis.retention import trace_to_drop
+from lightning_memviz.capture import counters, failure
+from lightning_memviz.capture.allocator import Unheard, Unsupported
+from lightning_memviz.capture.batch import Glance, glance
+from lightning_memviz.capture.exchange import LAST_ROUND
+from lightning_memviz.capture.inventory import Inventory
+from lightning_memviz.capture.subject import Subject
+from lightning_memviz.capture.tracer import Tracer
+from lightning_memviz.records import HOST, IN_OPTIMIZER, NOT_MEASURED, TRAIN, Finding, Position, Trace
+from lightning_memviz.report import text
+from lightning_memviz.run import oom
+from lightning_memviz.run.archive import Archive, new_capture
+from lightning_memviz.run.gaps import gaps
+from lightning_memviz.run.guard import Guard, warn
+from lightning_memviz.run.options import DEFAULT_WATCH_STEPS, Options
+from lightning_memviz.run.points import Points
+from lightning_memviz.run.publisher import Publisher
+from lightning_memviz.run.schedule import Decision, Schedule
+from lightning_memviz.run.watch import SEARCH_EVERY, Watch
+
+# How long rank 0 waits for the other ranks' captures.
+FIRST_WAIT_SECONDS, LAST_WAIT_SECONDS, FAILURE_WAIT_SECONDS = 5.0, 20.0, 2.0
+_MAX_NOTES = 32
+
+Where = tuple[int | None, int | None, int | None]  # epoch, global step and batch index
+
+
+class _Current(NamedTuple):
+    stage: str
+    where: Where
+    glance: Glance
+    decision: Decision
+
+
+class Recorder:
+    def __init__(self, options: Options, rank: int, world_size: int) -> None:
+        self._options = options
+        self.guard = Guard(self._abandon)
+        self.capture = new_capture(rank, world_size)
+        self.archive = Archive(self.capture, self.guard)
+        self.publisher = Publisher(self.capture, self.archive, self.guard, verbose=options.verbose)
+        self.schedule = Schedule(options)
+        self.watch = Watch(self.capture, self.schedule)
+        self.points = Points(self.capture)
+        self.subject: Subject | None = None
+        self.tracer: Tracer | None = None
+        self._current: _Current | None = None
+        self._watch_every = DEFAULT_WATCH_STEPS
+        self._unsupported: Unsupported | None = None
+        self._traced = self._round = 0
+        self._peaks: dict[int, int] = {}
+        self._worst: Batch | None = None
+        self._has_published = False
+        self._batches_at_attach = 0
+
+    def attach(self, subject: Subject, watch_every: int | None = None) -> None:
+        """Until ``finish`` or ``fail``. A run may be attached again, to test after a fit."""
+        self.subject = subject
+        self._watch_every = self._options.log_every_n_steps or watch_every or DEFAULT_WATCH_STEPS
+        self._batches_at_attach = self.schedule.batches.total()
+        self._round += 2
+        self.capture.finished = False
+
+    def batch_start(self, stage: str, batch: Any, where: Where, is_last: Callable[[], bool | None]) -> None:
+        if self.tracer:
+            self.drop_batch()
+        seen = glance(batch)
+        decision = self.schedule.decide(stage, seen.elements, is_last)
+        self._current = _Current(stage, where, seen, decision)
+        if decision is Decision.WATCH or not self.subject:
+            return
+        unheard: Unheard | None = self._unsupported
+        if rival := self.subject.rival_profiler():
+            unheard = Unheard(f"{rival} was in use, and torch allows one profiler at a time")
+        self.tracer = Tracer(Inventory(self.subject), unheard, self.guard.protect)
+        self.tracer.start(batch)
+
+    def mark(self, phase: int) -> None:
+        if self.tracer:
+            if phase == IN_OPTIMIZER:
+                self.tracer.sight_gradients()
+            self.tracer.mark(phase)
+
+    def batch_end(self, batch: Any, results: Any, updated: bool) -> None:
+        current, subject, schedule = self._current, self.subject, self.schedule
+        if not current or not subject:
+            return
+        if self.tracer and (updated or current.decision is Decision.TRACE):
+            self._keep_trace(self.tracer, current, batch, results, complete=True)
+        self.drop_batch()
+
+        stage, step = current.stage, schedule.step
+        step_ended = schedule.finish_batch(stage, updated)
+        count = schedule.batches[stage]
+        if not count % SEARCH_EVERY:
+            self.watch.after_batch(subject, count)
+            self.archive.save_state()
+        watching = step_ended and not schedule.step % self._watch_every
+        if watching or (stage != TRAIN and not count % self._watch_every):
+            self.watch.read(subject, stage, step)
+        if step_ended and not self._has_published and self._traced and schedule.step >= self._options.trace_steps:
+            self._has_published = True
+            self._publish(self._round, FIRST_WAIT_SECONDS)
+        elif watching:
+            self.publisher.scalars(self._worst)
+
+    def drop_batch(self) -> None:
+        """The batch is over, whether or not we were told of its end."""
+        tracer, self.tracer, self._current = self.tracer, None, None
+        if tracer:
+            tracer.release()
+
+    def epoch_edge(self, ended: str | None) -> None:
+        self.drop_batch()
+        if self.subject and self.schedule.batches:
+            self.watch.at_epoch_edge(self.subject, ended)
+            self.archive.save_state()
+
+    def point(self, label: str) -> None:
+        if self.subject:
+            self.points.add(label, self.schedule.step, self.subject, self.tracer)
+            self.archive.save_state(now=True)
+            self.publisher.write_log()
+
+    def finish(self) -> None:
+        self.drop_batch()
+        has_news = self.schedule.batches.total() > self._batches_at_attach or self.capture.points
+        self.capture.finished = True
+        if self.subject and (has_news or self.capture.world_size > 1):  # other ranks may have had batches
+            self.watch.search(self.subject)
+            self._publish(self._round + 1, LAST_WAIT_SECONDS)
+        self._detach()
+
+    def fail(self, exception: BaseException) -> None:
+        subject, current = self.subject, self._current
+        if not subject:
+            return
+        self.archive.join(0)
+        position = self._position(current, self.tracer) if current else None
+        shapes = (self.tracer and self.tracer.first_call) or (current and current.glance)
+        error, trace = failure.out_of_memory_in(exception), None
+        if error and current and self.tracer:
+            trace = self._keep_trace(self.tracer, current, None, None, complete=False)
+        self.drop_batch()
+        if error:
+            finding = oom.examine(error, subject, self.capture, position, shapes.describe() if shapes else "", trace)
+            self.capture.findings.append(finding)
+            text.show(f"\n{text.post_mortem(finding, self.capture.world_size)}", sys.stderr)
+            self.archive.save_state(now=True)
+            self.watch.search(subject)
+        self.capture.finished = True
+        if error or self.schedule.batches:
+            self._publish(self._round + 1, FAILURE_WAIT_SECONDS)
+        self._detach()
+
+    def _keep_trace(self, tracer: Tracer, current: _Current, batch: Any, results: Any, *, complete: bool) -> Trace:
+        capture = self.capture
+        recording = tracer.stop(batch, results)
+        position = self._position(current, tracer)
+        if batch is not None and (size := glance(batch).size) is not None:  # with dataloader_iter, known only now
+            position.batch_size = size
+        trace = Trace(self._traced, position, replay(recording, complete=complete), tracer.inventory.layers.compiled)
+        trace.complete = complete
+        self._traced += 1
+        capture.traces.append(trace)
+        self.points.refine(trace)
+
+        batches = [Batch.of(capture, trace, ledger) for ledger in trace.ledgers]
+        main = worst_of(batches) or batches[0]
+        self._worst = worst_of(filter(None, (self._worst, main)))
+        self.watch.host_peak = max([self.watch.host_peak, *(b.held for b in batches if b.ledger.device == HOST)])
+        self._describe(tracer.inventory)
+        for location, message in gaps(tracer, main):
+            self._note(location, message)
+        if isinstance(tracer.unheard, Unsupported) and not self._unsupported:
+            self._unsupported = tracer.unheard
+            warn(f"{tracer.unheard}. Only the census is taken from here on.")
+
+        self._peaks[trace.index] = main.held
+        if dropped := trace_to_drop(capture.traces, self._peaks):
+            capture.traces = [each for each in capture.traces if each is not dropped]
+            del self._peaks[dropped.index]
+        self.archive.save_trace(trace, dropped)
+        return trace
+
+    def _position(self, current: _Current, tracer: Tracer | None) -> Position:
+        seen = (tracer and tracer.first_call) or current.glance
+        return Position(current.stage, self.schedule.step, *current.where, batch_size=seen.size)
+
+    def _describe(self, inventory: Inventory) -> None:
+        subject, setup = inventory.subject, self.capture.setup
+        setup.model, setup.strategy, setup.torch_version = subject.name, subject.strategy(), str(torch.__version__)
+        setup.device = str(subject.device)
+        setup.capacity_bytes = setup.capacity_bytes or counters.capacity(subject.device)
+        if subject.optimizers() or not setup.optimizers:
+            inventory.describe(setup)
+
+    def _note(self, location: str, message: str) -> None:
+        finding = Finding(NOT_MEASURED, self.capture.rank, location, None, message)
+        if finding not in self.capture.findings and len(self.capture.findings) < _MAX_NOTES:
+            self.capture.findings.append(finding)
+
+    def _publish(self, round_: int, wait: float) -> None:
+        self.archive.join()
+        if self.subject and not self.capture.setup.model:
+            self._describe(Inventory(self.subject))
+        if self.capture.rank:
+            self.publisher.scalars(self._worst)
+        self.archive.hand_in(round_)
+        if self.capture.rank == 0:
+            self.archive.gather(round_, wait)
+            self.publisher.scalars(self._worst)
+            self.publisher.publish(self.archive.job())
+
+    def _detach(self) -> None:
+        """The user may keep the callback long after the model."""
+        self.subject = None
+        self.publisher.loggers, self.publisher.logger_step = (), int
+
+    def _abandon(self, cause: str) -> None:
+        try:
+            self.drop_batch()
+        finally:
+            self._detach()
+        self._note("", f"Nothing was measured after an error at step {self.schedule.step}: {cause}")
+        self.archive.hand_in(LAST_ROUND)

@@ -1,0 +1,65 @@
+"""Counts steps, and decides which batches to trace."""
+
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum
+
+from lightning_memviz.records import TRAIN
+from lightning_memviz.run.options import Options
+
+SANITY = "sanity_check"
+MAX_BATCHES_A_STEP = 8  # and its last
+MAX_RETRACES = 5
+CLEARLY_LARGER = 1.25
+MAX_BATCHES_TO_FIRST_UPDATE = 128
+
+
+class Decision(Enum):
+    WATCH = 0
+    TRACE = 1
+    TRACE_IF_LAST = 2  # it is not known beforehand whether this batch ends the step
+
+
+class Schedule:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.step = 0  # finished so far
+        self.batches: Counter[str] = Counter()  # finished so far, by stage
+        self._in_step = 0
+        self._has_updated = False
+        self._largest: dict[str, int] = {}
+        self._retraces = 0
+
+    def decide(self, stage: str, elements: int, is_last: Callable[[], bool | None]) -> Decision:
+        options = self._options
+        decision = Decision.WATCH
+        if stage == TRAIN:
+            every = options.trace_every_n_steps
+            if self.step < options.trace_steps or (every and self.step and not self.step % every):
+                last = self._in_step < MAX_BATCHES_A_STEP or is_last()
+                decision = Decision.TRACE if last else Decision.TRACE_IF_LAST if last is None else decision
+        elif stage != SANITY and self.batches[stage] < options.trace_steps:
+            decision = Decision.TRACE
+
+        largest = self._largest.get(stage)
+        outgrown = largest is not None and elements > CLEARLY_LARGER * largest
+        if decision is not Decision.TRACE and outgrown and self._retraces < MAX_RETRACES:
+            self._retraces += 1
+            decision = Decision.TRACE
+        if decision is Decision.TRACE:
+            self._largest[stage] = max(elements, largest or 0)
+        return decision
+
+    def finish_batch(self, stage: str, updated: bool) -> bool:
+        """Whether that was the end of a step."""
+        self.batches[stage] += 1
+        if stage != TRAIN:
+            return False
+        self._in_step += 1
+        self._has_updated |= updated
+        # Where no update can be observed, each batch is a step.
+        if not updated and (self._has_updated or self.batches[TRAIN] < MAX_BATCHES_TO_FIRST_UPDATE):
+            return False
+        self.step += 1 if self._has_updated else self._in_step
+        self._in_step = 0
+        return True

@@ -1,0 +1,145 @@
+"""Whole-file reads and writes on any fsspec path."""
+
+import contextlib
+import gzip
+import json
+import os
+import posixpath
+import uuid
+import zlib
+from dataclasses import dataclass
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.units import GIB, MIB, format_size
+
+MAX_UNPACKED_BYTES = GIB
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A path on a file system."""
+
+    fs: Any
+    path: str
+
+    @classmethod
+    def of(cls, location: str | os.PathLike[str]) -> "Place":
+        text = os.fspath(location)
+        if "://" not in text:  # fsspec would read "::" in a local name as a chain of URLs
+            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/"))
+        try:
+            return cls(*fsspec.core.url_to_fs(text))
+        except (ValueError, ImportError) as error:
+            raise MemvizError(f"{text}: {error}") from error
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Place":
+        return Place(self.fs, posixpath.dirname(self.path))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.fs, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+
+    def is_folder(self) -> bool:
+        return bool(self.fs.isdir(self.path))
+
+    def exists(self) -> bool:
+        return bool(self.fs.exists(self.path))
+
+    def entries(self) -> list["Place"]:
+        self.fs.invalidate_cache(self.path)
+        if not self.is_folder():
+            return []
+        paths = (path.rstrip("/") for path in self.fs.ls(self.path, detail=False))
+        return [Place(self.fs, path) for path in sorted(paths) if path != self.path]
+
+    def read(self) -> bytes:
+        return bytes(self.fs.cat_file(self.path))
+
+    def write(self, data: bytes) -> None:
+        """The file appears whole or not at all."""
+        self.fs.makedirs(self.parent.path, exist_ok=True)
+        if not self.is_local and getattr(self.fs, "async_impl", False):
+            self.fs.pipe_file(self.path, data)  # object stores commit an upload at once, and cannot rename
+            return
+        scratch = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
+        try:
+            self.fs.pipe_file(scratch.path, data)
+            if self.is_local:
+                os.replace(scratch.path, self.path)
+            else:
+                self.fs.mv(scratch.path, self.path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                scratch.remove()
+            raise
+
+    def create(self, data: bytes) -> None:
+        """Write a new file; raises ``FileExistsError`` if another process got there first."""
+        self.fs.makedirs(self.parent.path, exist_ok=True)
+        if self.is_local:
+            with open(self.path, "xb") as file:
+                file.write(data)
+        elif self.exists():
+            raise FileExistsError(self.path)
+        else:
+            self.write(data)
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.rm(self.path, recursive=self.is_folder())
+
+
+def read_json(place: Place) -> Any:
+    """The JSON in a file, gzipped or not."""
+    try:
+        with place.fs.open(place.path, "rb") as file:
+            return parse_json(file)
+    except OSError as error:
+        raise MemvizError(f"{place}: {error.strerror or 'cannot be read'}") from error
+    except MemvizError as error:
+        raise MemvizError(f"{place}: {error}") from error
+
+
+def parse_json(file: IO[bytes]) -> Any:
+    packed = file.read(2) == _GZIP_MAGIC
+    file.seek(0)
+    try:
+        data = _read_object(gzip.GzipFile(fileobj=file) if packed else file)
+        return json.loads(data)  # takes UTF-8, -16 or -32, with or without a byte-order mark
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise MemvizError("the file is cut short or damaged") from error
+    except RecursionError as error:
+        raise MemvizError("the JSON is nested past the limit of about 1,000 levels") from error
+    except MemvizError:
+        raise
+    except ValueError as error:
+        raise MemvizError(f"the JSON is cut short or damaged ({error})") from error
+
+
+def _read_object(stream: IO[bytes] | gzip.GzipFile) -> bytearray:
+    data = bytearray(stream.read(MIB))
+    if not data:
+        raise MemvizError("the file is empty")
+    if data.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] not in (b"{", b"[", b""):
+        raise MemvizError("not a memviz capture or a torch.profiler trace")
+    while chunk := stream.read(16 * MIB):
+        data += chunk
+        if len(data) > MAX_UNPACKED_BYTES:
+            raise MemvizError(f"unpacks to more than the limit of {format_size(MAX_UNPACKED_BYTES)}")
+    return data

@@ -1,0 +1,90 @@
+"""Finding a run's folder, and reading every rank's capture from it."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.records import NOT_MEASURED, Capture, Finding
+from lightning_memviz.store.codec import from_document
+from lightning_memviz.store.files import Place, read_json
+from lightning_memviz.store.folder import MARKER, RANK_ENTRY
+
+MAX_SEARCH_DEPTH = 4
+
+
+def newest_run(parent: Place) -> Place | None:
+    """``parent`` if it holds a run, else the run below it that started last."""
+    runs = list(_runs(parent, MAX_SEARCH_DEPTH))
+    if len(runs) < 2:
+        return runs[0] if runs else None
+    return max(runs, key=_started)
+
+
+def read_run(folder: Place, skip: Container[int] = ()) -> tuple[list[Capture], list[Finding]]:
+    """Each rank's capture, and a finding for each file that could not be read."""
+    pieces: dict[int, list[Capture]] = defaultdict(list)
+    problems = []
+    for rank, file in _capture_files(folder):
+        if rank in skip:
+            continue
+        try:
+            capture = read_capture(file)
+        except MemvizError as error:
+            message = f"A file of rank {rank} was left out. {error}"
+            problems.append(Finding(NOT_MEASURED, rank, f"rank {rank}", None, message))
+        else:
+            pieces[capture.rank].append(capture)
+    if len({piece.run_id for group in pieces.values() for piece in group}) > 1:
+        raise MemvizError(f"{folder}: holds captures from different runs")
+    return [_join(pieces[rank]) for rank in sorted(pieces)], problems
+
+
+def read_capture(file: Place) -> Capture:
+    document = read_json(file)
+    try:
+        return from_document(document)
+    except MemvizError as error:
+        raise MemvizError(f"{file}: {error}") from error
+
+
+def _join(pieces: list[Capture]) -> Capture:
+    pieces.sort(key=lambda piece: piece.revision)
+    traces = {trace.index: trace for piece in pieces for trace in piece.traces}
+    history = next((piece.history for piece in reversed(pieces) if piece.history), [])
+    points = next((piece.points for piece in reversed(pieces) if piece.points), [])
+    in_order = [traces[index] for index in sorted(traces)]
+    return dataclasses.replace(pieces[-1], traces=in_order, history=history, points=points)
+
+
+def _capture_files(folder: Place) -> Iterator[tuple[int, Place]]:
+    for entry in folder.entries():
+        if match := RANK_ENTRY.fullmatch(entry.name):
+            files = entry.entries() if entry.name.endswith(".parts") else [entry]
+            yield from ((int(match[1]), file) for file in files if not file.name.startswith("."))
+
+
+def _runs(folder: Place, depth: int) -> Iterator[Place]:
+    try:
+        entries = folder.entries()
+    except PermissionError:
+        return
+    if any(RANK_ENTRY.fullmatch(entry.name) for entry in entries):
+        yield folder
+    elif depth:
+        for entry in entries:
+            if not entry.name.startswith(".") and entry.is_folder():
+                yield from _runs(entry, depth - 1)
+
+
+def _started(folder: Place) -> str:
+    """Run ids begin with the start time, which survives copying as the times of files do not."""
+    marker = folder / MARKER
+    if marker.exists():
+        return marker.read().decode(errors="replace")
+    for _, file in _capture_files(folder):
+        try:
+            return read_capture(file).run_id
+        except MemvizError:
+            continue
+    return ""

@@ -1,0 +1,74 @@
+"""Sizes and names as people type and read them."""
+
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+
+from lightning_memviz.errors import MemvizError
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+_NUMBER = r"(\d{1,20}(?:\.\d*)?|\.\d+)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?b?)|b|bytes?)?", re.IGNORECASE)
+_PERCENT = re.compile(rf"{_NUMBER}\s*%")
+
+
+def parse_size(text: str) -> int:
+    """Bytes in ``40GB`` (powers of 1000), or in ``40 GiB`` and ``1.5g`` (powers of 1024)."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise MemvizError(f"{text!r} is not a size: write it like 40GB, '40 GiB' or 1.5g")
+    number, prefix, suffix = match.groups()
+    if not prefix:
+        return int(Fraction(number))
+    base: int = 1000 if suffix.lower() == "b" else 1024
+    return int(Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def parse_tolerance(text: str, baseline: int) -> int:
+    """Bytes of growth allowed by ``2%`` of the baseline, or by a size such as ``100MiB``."""
+    text = text.strip()
+    if match := _PERCENT.fullmatch(text):
+        return int(Fraction(match[1]) * baseline / 100)
+    # A bare 2 or 0.02 could mean bytes, percent or a fraction.
+    if _SIZE.fullmatch(text) and (text[-1].isalpha() or not float(text)):
+        return parse_size(text)
+    raise MemvizError(f"{text!r} is not a tolerance: write it with a unit, like 2% or 100MiB")
+
+
+def format_size(size: int, *, signed: bool = False) -> str:
+    """``512 B``, ``3.5 KiB``, ``1.79 GiB``: nothing is rounded to zero."""
+    sign = "-" if size < 0 else "+" if signed and size else ""
+    for unit, scale, digits in (("GiB", GIB, 2), ("MiB", MIB, 1), ("KiB", KIB, 1)):
+        if abs(size) >= scale:
+            return f"{sign}{abs(size) / scale:,.{digits}f} {unit}"
+    return f"{sign}{abs(size)} B"
+
+
+def format_share(part: int, whole: int) -> str:
+    share = part / whole if whole else 0
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """``rank 3`` or ``ranks 1-4, 7``."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+
+
+def layer_label(layer: str) -> str:
+    return layer or "(top level)"
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
