@@ -127,7 +127,7 @@ class MemoryVizCallback(_Callback):
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._tell(self._end_training_batch, batch, outputs)
+        self._tell(self._end_training_batch, batch, outputs, batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -145,7 +145,7 @@ class MemoryVizCallback(_Callback):
     def _on_evaluation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._tell(Recorder.batch_end, batch, outputs, False)
+        self._tell(Recorder.batch_end, batch, outputs, False, batch_idx)
 
     def _on_evaluation_end(self, trainer: Any, pl_module: Any) -> None:
         self._tell(Recorder.epoch_edge, None if trainer.sanity_checking else trainer.state.stage.value)
@@ -197,9 +197,9 @@ class MemoryVizCallback(_Callback):
         where = (trainer.current_epoch, trainer.global_step, batch_idx)
         recorder.batch_start(stage, batch, where, subject.is_last_of_step)
 
-    def _end_training_batch(self, recorder: Recorder, batch: Any, outputs: Any) -> None:
+    def _end_training_batch(self, recorder: Recorder, batch: Any, outputs: Any, batch_idx: int) -> None:
         mark = cast(TrainerSubject, recorder.subject).update_mark()
-        recorder.batch_end(batch, outputs, mark is None or mark != self._update_mark)
+        recorder.batch_end(batch, outputs, mark is None or mark != self._update_mark, batch_idx)
 
     def _workers_folder(self) -> str | None:
         return None if self._handoff.in_worker else self._handoff.pick_up()

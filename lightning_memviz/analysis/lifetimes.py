@@ -22,6 +22,7 @@ class Lifetimes:
         self.names: dict[int, list[Piece]] = {}
         self.found: set[int] = set()  # blocks known from a census alone
         self.results: set[int] = set()
+        self.overwritten: list[int] = []  # blocks whose free was missed, which a reuse of their address showed
         self.counted = bool(events.total)  # the allocator reports every free, and its own total
         self._live: dict[int, int] = {}
 
@@ -75,11 +76,12 @@ class Lifetimes:
         for moment, index in enumerate(order, 1):
             if index < count:
                 address, amount = addresses[index], amounts[index]
-                # An allocation at a live address shows that we missed its free, on a thread that is not profiled.
                 block = live.pop(address, None)
                 if block is not None:
                     died[block] = moment
-                    if amount < 0 and self.counted:
+                    if amount > 0:
+                        self.overwritten.append(block)
+                    elif self.counted:
                         sizes[block] = max(sizes[block], -amount)
                 if amount > 0:
                     live[address] = len(sizes)

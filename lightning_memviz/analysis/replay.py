@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from lightning_memviz.analysis.book import Ints, levels
-from lightning_memviz.analysis.course import COLLECTING, SHARING, Course
+from lightning_memviz.analysis.course import COLLECTING, COMPUTING, SHARING, Course
 from lightning_memviz.analysis.lifetimes import Lifetimes
 from lightning_memviz.events import Recording
 from lightning_memviz.records import (
@@ -58,7 +58,7 @@ class _Replay:
     def ledger(self) -> Ledger:
         life, recording = self._life, self._recording
         owner, category = self._by_lifetime()
-        self._end_lost_collectives(category)
+        self._end_lost_collectives()
         blocks = self._with_names(owner, category)
         if life.totals is not None:
             blocks = np.concatenate([blocks, self._unexplained(life.totals, blocks)], axis=1)
@@ -128,8 +128,22 @@ class _Replay:
             around[index] = self._layers.get(name, 0)
         return around
 
-    def _end_lost_collectives(self, category: Ints) -> None:
-        """Placeholder."""
+    def _end_lost_collectives(self) -> None:
+        """On the host, a free is lost when a gloo thread drops the last reference.
+
+        That happens only if the caller let go first, right after the collective. So such a block ends with the
+        stretch of communication that made it.
+        """
+        life, role = self._life, self._role[self._born]
+        if life.counted:
+            return
+        lost = self._stray.copy()
+        lost[life.overwritten] = True
+        lost[list(life.names)] = False
+        lost &= (role == COLLECTING) | ((role == SHARING) & bool(self._recording.units))
+        computing = np.flatnonzero(self._role == COMPUTING)  # the extra last entry is one
+        ends = computing[np.searchsorted(computing, self._born[lost])]
+        self._died[lost] = np.minimum(self._died[lost], ends)
 
     def _with_names(self, owner: Ints, category: Ints) -> Ints:
         """The seven columns of the blocks, each named one divided into its pieces."""

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from lightning_memviz.capture import strategies, torch_private
 from lightning_memviz.capture.census import Census, Deaths
 from lightning_memviz.capture.layers import Layers
-from lightning_memviz.capture.reachable import Path, Walker
+from lightning_memviz.capture.reachable import Path, Walker, node_of
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.subject import Subject
 from lightning_memviz.events import RESULT, Piece
@@ -140,12 +141,12 @@ class Inventory:
         def visit(tensor: Tensor, path: Path, in_graph: bool) -> None:
             if path.root in loaders and _is_borrowed(tensor):
                 return
-            if path.root in variables and (in_graph or tensor.grad_fn or not (path.parent or path.closed)):
+            if path.root in variables and (in_graph or node_of(tensor) or not (path.parent or path.closed)):
                 census.claim(tensor, "", RESULT, "", whole=True)
                 return
             layer, name = path.in_model()
             size = census.claim(tensor, layer, RETAINED, name, whole=True)
-            if tensor.is_leaf and tensor.grad is not None:
+            if not in_graph and tensor.requires_grad and _is_leaf(tensor) and tensor.grad is not None:
                 size += census.claim(tensor.grad, layer, RETAINED, name, whole=True)
             if size and on_kept:
                 on_kept(path, tensor, size, in_graph)
@@ -171,7 +172,7 @@ def _claim_gradients(census: Census, shards: dict[int, Shard], plain: Named) -> 
         for gradient in shard.gradients:
             _claim_shard(census, gradient, shard, GRADIENTS)
     for parameter, layer, name in plain.values():
-        if parameter.is_leaf and (grad := parameter.grad) is not None:
+        if (type(parameter) is Parameter or _is_leaf(parameter)) and (grad := parameter.grad) is not None:
             census.claim(grad, layer, GRADIENTS, name)
 
 
@@ -190,11 +191,15 @@ def _claim_shard(census: Census, tensor: Tensor, shard: Shard, category: int, su
 
 def _claim_all(census: Census, value: Any, category: int) -> None:
     def visit(tensor: Tensor, path: Path, in_graph: bool) -> None:
-        if category == RESULT or tensor.grad_fn is None:
+        if category == RESULT or node_of(tensor) is None:
             census.claim(tensor, "", category, "", whole=category == RESULT)
 
     if value is not None:
         Walker(visit, graphs=category == RESULT).walk([(Path(None, ""), value)])
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return not torch_private.is_view(tensor) and tensor.is_leaf
 
 
 def _is_borrowed(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lightning_memviz.capture import torch_private
 
 MAX_SECONDS = 0.25
+_MIN_STEPS = 5000
 _MAX_DEPTH = 24
 _MAX_NAMED_KEYS = 32  # a larger dict is one place, like a list
 _LARGE = 1000
@@ -102,12 +103,17 @@ class Walker:
     def _until_deadline(self, path: Path, function: Callable[..., None], *args: Any) -> None:
         try:
             function(*args)
-        except (_OutOfTime, RuntimeError):  # or another thread resized the container
+        except _OutOfTime:
+            self.unfinished.append(path)
+        except RuntimeError as error:
+            if "during iteration" not in str(error):  # another thread changed a container
+                raise
             self.unfinished.append(path)
 
     def _tick(self) -> None:
         self._steps += 1
-        if not self._steps % 64 and time.perf_counter() > self._deadline:
+        # A pause of the garbage collector must not cut a small search short.
+        if self._steps > _MIN_STEPS and not self._steps % 16 and time.perf_counter() > self._deadline:
             raise _OutOfTime
 
     def _follow(self, value: Any, path: Path, depth: int) -> None:
@@ -147,6 +153,8 @@ class Walker:
         internal = torch_private.MODULE_INTERNALS if is_module else ()
         for name, value in list(dict.items(state)):  # type: ignore[arg-type]
             if type(value) not in _ATOMS and name not in internal and type(name) is str:
+                if name.startswith(torch_private.WRAPPER_STATE):
+                    continue
                 self._tick()
                 self._follow(value, path if path.closed else Path(path, name, owner), depth)
         if is_module and path.layer is None:  # a module outside the model: an EMA copy, a callback's metric
@@ -180,7 +188,7 @@ class Walker:
             self._large.append((iterate(False), path, depth))
 
     def _graph(self, tensor: Tensor, path: Path) -> None:
-        pending = [tensor.grad_fn]
+        pending = [node_of(tensor)]
         while pending:
             node = pending.pop()
             if node is None or id(node) in self._seen:
@@ -195,6 +203,13 @@ class Walker:
                     if issubclass(type(inner), Tensor):
                         self._visit(inner, path, True)
             pending.extend(following for following, _ in node.next_functions)
+
+
+def node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view whose base has changed since, as FSDP leaves on its modules
+        return None
 
 
 def _iterator_of(base: Any, value: Any) -> Callable[[bool], Iterator[Any]]:

@@ -141,6 +141,7 @@ def cpp_log_level() -> ctypes.c_int:
 # ---- Modules
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+WRAPPER_STATE = "__composable_api"  # begins the attributes that fully_shard puts on a module
 _WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
 _ALIASED_CHILD = "_original_module"  # Fabric's second reference to the module that it wraps
 

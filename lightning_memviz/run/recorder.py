@@ -91,11 +91,13 @@ class Recorder:
                 self.tracer.sight_gradients()
             self.tracer.mark(phase)
 
-    def batch_end(self, batch: Any, results: Any, updated: bool) -> None:
+    def batch_end(self, batch: Any, results: Any, updated: bool, batch_idx: int | None = None) -> None:
         current, subject, schedule = self._current, self.subject, self.schedule
         if not current or not subject:
             return
         if self.tracer and (updated or current.decision is Decision.TRACE):
+            if batch is not None:  # with `dataloader_iter`, the batch is known only now
+                current = current._replace(where=(*current.where[:2], batch_idx), glance=glance(batch))
             self._keep_trace(self.tracer, current, batch, results, complete=True)
         self.drop_batch()
 
@@ -167,8 +169,6 @@ class Recorder:
         capture = self.capture
         recording = tracer.stop(batch, results)
         position = self._position(current, tracer)
-        if batch is not None and (size := glance(batch).size) is not None:  # with dataloader_iter, known only now
-            position.batch_size = size
         trace = Trace(self._traced, position, replay(recording, complete=complete), tracer.inventory.layers.compiled)
         trace.complete = complete
         self._traced += 1

@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# Before anything is imported: errors of ours are raised, and no logger goes near the network.
+os.environ.update(
+    LIGHTNING_MEMVIZ_STRICT="1",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="1",
+    COMET_START_ONLINE="0",
+    COMET_DISABLE_AUTO_LOGGING="1",
+    COMET_ERROR_TRACKING_ENABLE="false",
+)
+
+import pytest
+
+TESTS = Path(__file__).parent
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """The guard as users have it."""
+    monkeypatch.delenv("LIGHTNING_MEMVIZ_STRICT")
+
+
+@pytest.fixture(scope="session")
+def oracle_env(tmp_path_factory):
+    """The environment of a process whose every libc10 allocation is counted."""
+    import oracle
+
+    if not oracle.SUPPORTED:
+        pytest.skip("the oracle needs x86-64 Linux with glibc and gcc")
+    return oracle.environment(tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture(scope="session")
+def v100_trace():
+    path = TESTS.parent.parent / "shared" / "data" / "v100_ddp_rank1.pt.trace.json.gz"
+    if not path.exists():
+        pytest.skip("the recorded V100 trace is not in ../shared/data")
+    return path
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs this interpreter in a new process, and requires that it ends as expected."""
+
+    def run(*arguments, env=None, cwd=None, succeeds=True, timeout=400):
+        env = {**os.environ, **(env or {}), "PYTHONPATH": str(TESTS)}
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+        assert (done.returncode == 0) == succeeds, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+        return done
+
+    return run

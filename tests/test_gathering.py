@@ -1,0 +1,134 @@
+"""Bringing ranks together, however they were launched and however they end."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import rank_jobs
+from helpers import MIB, data, findings, fit, free_port, torchrun
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.distributed import HashStore
+
+from lightning_memviz import load
+from lightning_memviz.capture.exchange import Exchange, Parcel
+
+JOBS = rank_jobs.__file__
+
+
+def result(name="result"):
+    return json.loads(Path(f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_launcher_gives_the_parent_every_rank(python, strategy, tmp_path):
+    done = python(JOBS, "launched", strategy)
+    folder = tmp_path / "logs/lightning_logs/version_0/memviz"
+    assert result() == {"dirpath": str(folder), "ranks": [0, 1]}
+    assert set(pd.read_csv(folder / "batches.csv")["rank"]) == {0, 1}
+    assert done.stdout.count("lightning_memviz: peak") == 1
+
+
+@pytest.mark.parametrize(("rank", "strategy"), [(0, "ddp"), (1, "ddp"), (1, "ddp_spawn")])
+def test_the_original_error_stands(python, rank, strategy):
+    done = python(JOBS, "failing", "raise", rank, strategy, succeeds=False, timeout=120)
+    assert 'KeyError: "the user\'s own error"' in done.stderr
+    assert "lightning_memviz/" not in done.stderr
+    assert load("out").batches.groupby("rank").size().to_dict() == {0: 2, 1: 2}
+    assert Path("out/report.html").exists() or (rank, strategy) == (1, "ddp")  # where Lightning may kill rank 0
+
+
+def test_a_killed_rank_hangs_nobody(python):
+    python(*torchrun(2), JOBS, "failing", "kill", 1, succeeds=False, timeout=120)
+    assert list(load("out").batches.query("rank == 1").step) == [0, 1]
+
+
+def test_one_rank_out_of_memory(python):
+    done = python(JOBS, "failing", "oom", 1, succeeds=False, timeout=120)
+    assert "RuntimeError" in done.stderr and "lightning_memviz: rank 1: Out of memory" in done.stderr
+    assert [(each.rank, each.bytes) for each in findings(load("out"), "oom")] == [(1, 4 * 2**42)]
+
+
+def test_uneven_ranks(python):
+    python(JOBS, "uneven", timeout=120)
+    profile = load("out")
+    assert profile.batches.query("stage == 'validate'").groupby("rank").size().to_dict() == {0: 3, 1: 2}
+    peaks = profile.batches.groupby("rank").peak_bytes.max()
+    (imbalance,) = findings(profile, "rank_imbalance")
+    assert (imbalance.rank, imbalance.bytes) == (1, peaks[1] - peaks[0])
+    assert "activations" in imbalance.message
+
+    logged = pd.read_csv("logs/lightning_logs/version_0/metrics.csv")
+    assert logged["memory/peak_mib"].iloc[-1] == pytest.approx(peaks[1] / MIB)
+    assert not [key for key in logged if "rank" in key]
+
+
+def test_two_nodes_with_separate_disks(python):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda rank: python(JOBS, "node", env={**shared, "NODE_RANK": rank}, timeout=120), "01"))
+    assert (result("result0")["ranks"], result("result1")["ranks"]) == ([0, 1], [1])
+    whole = load("node0")
+    assert whole.findings.empty
+    pd.testing.assert_frame_equal(whole.layers.query("rank == 1").reset_index(drop=True), load("node1").layers)
+
+
+def test_a_missing_rank_is_named_and_the_rest_delivered(python):
+    python(*torchrun(2), JOBS, "vanishing", timeout=120)
+    assert pd.read_csv("node0/findings.csv")[["code", "rank"]].values.tolist() == [["not_measured", 1]]
+    assert set(pd.read_csv("node0/batches.csv")["rank"]) == {0}
+
+
+def test_advice_on_strategies(python):
+    python(*torchrun(2), JOBS, "advice")
+    (copy,) = findings(load("copy"), "ddp_bucket_copy")
+    assert copy.bytes == pytest.approx(load("copy").peak_bytes - load("view").peak_bytes, rel=0.1)
+    (unit,) = findings(load("one_unit"), "fsdp_single_unit")
+    assert unit.bytes == 12 * (512 * 512 + 512) * 4
+    assert load("view").findings.empty and load("many_units").findings.empty
+
+
+def test_plain_loop_on_all_ranks_or_on_one(python):
+    python(*torchrun(2), JOBS, "plain_loop", timeout=120)
+    assert set(load("all").batches["rank"]) == {0, 1}
+    assert set(load("all").layers.layer) == {"", "0", "1", "2"}
+    assert [each.rank for each in findings(load("alone"), "not_measured")] == [1]
+
+
+def test_scalars_are_the_largest_of_those_who_reported():
+    store = HashStore()
+    first, second, _silent = (Exchange(store, rank, 3) for rank in range(3))
+    assert first.maxima({"a": 1.0}) == {"a": 1.0}
+    second.maxima({"a": 5.0, "b": 1.0})
+    assert first.maxima({"a": 1.0, "b": 2.0}) == {"a": 5.0, "b": 2.0}
+
+
+def test_a_stuck_store_is_not_waited_for():
+    """A fake: no real store can be made to hang on demand."""
+
+    class Stuck:
+        def __init__(self):
+            self.inner, self.stuck = HashStore(), False
+
+        def __getattr__(self, name):
+            time.sleep(30 if self.stuck else 0)
+            return getattr(self.inner, name)
+
+    store = Stuck()
+    first, second = Exchange(store, 0, 2), Exchange(store, 1, 2)
+    second.send(Parcel(b"capture", 1, False))
+    store.stuck = True
+    assert first.maxima({"a": 1.0}) == {"a": 1.0}
+    first.collect(1, 0.1)
+    assert first.parcels == {}
+
+
+def test_an_unknown_strategy_gets_totals_and_says_so():
+    class Custom(SingleDeviceStrategy):
+        pass
+
+    profile = fit(loader=data(), strategy=Custom()).profile
+    assert profile.peak_bytes == fit().profile.peak_bytes
+    assert [each.location for each in findings(profile, "not_measured")] == ["Custom"]

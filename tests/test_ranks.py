@@ -1,0 +1,174 @@
+"""What each rank holds, on real gloo processes."""
+
+import functools
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import rank_setups
+from helpers import findings, held, torchrun
+from oracle import key
+from rank_setups import DEPTH, HIDDEN, OUT, WIDTH
+
+from lightning_memviz import load
+
+FLOAT = 4
+SHAPES = {("net.head", "weight"): (OUT, WIDTH), ("net.head", "bias"): (OUT,)}
+for _block in (f"net.blocks.{index}" for index in range(DEPTH)):
+    SHAPES |= {(f"{_block}.up", "weight"): (HIDDEN, WIDTH), (f"{_block}.up", "bias"): (HIDDEN,)}
+    SHAPES |= {(f"{_block}.down", "weight"): (WIDTH, HIDDEN), (f"{_block}.down", "bias"): (WIDTH,)}
+SIZES = {name: math.prod(shape) * FLOAT for name, shape in SHAPES.items()}
+MODEL = sum(SIZES.values())
+BLOCK = (2 * WIDTH * HIDDEN + WIDTH + HIDDEN) * FLOAT
+
+FOUR = ["fsdp_hybrid", "tensor_fsdp2"]
+JOBS = {
+    2: [name for name in rank_setups.SETUPS if name not in FOUR],
+    3: ["ddp", "zero", "fsdp", "fsdp_flat", "fsdp2"],
+    4: FOUR,
+}
+EVERY = [(world, name) for world, names in JOBS.items() for name in names]
+STATE = [("parameters", ""), ("gradients", ""), ("optimizer", ".exp_avg"), ("optimizer", ".exp_avg_sq")]
+
+
+@pytest.fixture(scope="module")
+def job(oracle_env, python, tmp_path_factory):
+    @functools.cache
+    def launch(world):
+        folder = tmp_path_factory.mktemp(f"world{world}")
+        python(*torchrun(world), rank_setups.__file__, *JOBS[world], env=oracle_env, cwd=folder)
+        return folder
+
+    @functools.cache
+    def get(world, name):
+        truth = [json.loads((launch(world) / f"truth{rank}.json").read_text())[name] for rank in range(world)]
+        return SimpleNamespace(profile=load(launch(world) / name), truth=truth)
+
+    return get
+
+
+def shards(profile, rank, category, suffix=""):
+    """A rank's bytes for each of the model's parameters, in the last training batch."""
+    rows = profile.layers.query(f"rank == {rank} and trace == 2 and category == @category")
+    found = {(row.layer, row.tensor): row.max_bytes for row in rows.itertuples()}
+    return {(layer, name): found.get((layer, name + suffix), 0) for layer, name in SIZES}
+
+
+@pytest.mark.parametrize(("world", "name"), EVERY)
+def test_each_ranks_peak_is_the_oracles(job, world, name):
+    run = job(world, name)
+    assert sorted(run.profile.batches["rank"]) == sorted([*range(world)] * 4)
+    tolerance = 0.001 if name.startswith(("ddp", "zero")) else 0.02
+    for row in run.profile.batches.itertuples():
+        assert row.peak_bytes == pytest.approx(
+            run.truth[row.rank]["peaks"][key(row.stage, 0, row.batch_idx)], tolerance
+        )
+
+
+@pytest.mark.parametrize(("world", "name"), EVERY)
+def test_weights_and_random_state_are_untouched(job, world, name):
+    assert all(rank["plain"] == rank["watched"] for rank in job(world, name).truth)
+
+
+@pytest.mark.parametrize(("world", "name"), EVERY)
+def test_names_are_the_users_and_all_is_explained(job, world, name):
+    profile = job(world, name).profile
+    assert set(profile.layers.layer) <= {
+        "",
+        *(f"net.{path}".rstrip(".") for path, _ in rank_setups.Net().named_modules()),
+    }
+    assert not profile.layers.tensor.str.contains("flat|fsdp|wrapped|composable").any()
+    assert held(profile, category="other") < 0.01 * profile.peak_bytes
+    assert not findings(profile, "not_measured")
+
+
+@pytest.mark.parametrize(("world", "name"), [(2, "ddp"), (3, "ddp"), (2, "ddp_small_buckets"), (2, "ddp_unused")])
+def test_ddp_holds_the_model_and_one_set_of_buckets(job, world, name):
+    profile = job(world, name).profile
+    for rank in range(world):
+        assert all(shards(profile, rank, *each) == SIZES for each in STATE)
+        for trace in range(3):  # they are rebuilt in the second
+            assert held(profile, rank=rank, trace=trace, category="communication", tensor="buckets") == MODEL
+
+
+def test_buckets_that_are_the_gradients_count_once(job):
+    profile = job(2, "ddp_view").profile
+    for trace in range(3):
+        end = profile.timeline.query(f"rank == 0 and trace == {trace}").groupby("category").bytes.last()
+        assert (end["communication"], end.get("gradients", 0)) == (MODEL, 0)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_zero_gives_each_parameters_state_to_one_rank(job, world):
+    states = [shards(job(world, "zero").profile, rank, "optimizer", ".exp_avg") for rank in range(world)]
+    for name, size in SIZES.items():
+        assert sorted(state[name] for state in states) == [0] * (world - 1) + [size]
+
+
+@pytest.mark.parametrize(
+    ("world", "name"), [(w, n) for w, n in EVERY if n.startswith("fsdp") and not n.startswith("fsdp2")]
+)
+def test_flat_shards_add_up_to_each_layer(job, world, name):
+    profile = job(world, name).profile
+    for each in STATE:
+        ranks = [shards(profile, rank, *each) for rank in range(2 if name == "fsdp_hybrid" else world)]
+        assert {tensor: sum(rank[tensor] for rank in ranks) for tensor in SIZES} == SIZES
+    rows = profile.layers.query("category == 'parameters'")
+    assert all(row.unsharded_bytes == SIZES[row.layer, row.tensor] for row in rows.itertuples())
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_each_rank_has_its_slice_of_a_flat_parameter(job, world):
+    profile = job(world, "fsdp_flat").profile
+    length = math.ceil(BLOCK / FLOAT / world) * FLOAT
+    for rank in range(world):
+        start, expected = 0, {}
+        for tensor in (each for each in SIZES if each[0].startswith("net.blocks.1.")):
+            expected[tensor] = max(min(start + SIZES[tensor], (rank + 1) * length) - max(start, rank * length), 0)
+            start += SIZES[tensor]
+        assert all(shards(profile, rank, *each).items() >= expected.items() for each in STATE)
+        padding = held(profile, rank=rank, layer="net.blocks.1", category="communication", tensor="padding")
+        assert padding == len(STATE) * (length - sum(expected.values()))
+    assert world == 2 or padding > 0
+
+
+@pytest.mark.parametrize(("world", "name"), [(2, "fsdp2"), (3, "fsdp2"), (2, "fsdp2_many_roots")])
+def test_fsdp2_shards_rows(job, world, name):
+    profile = job(world, name).profile
+    for rank in range(world):
+        expected = {}
+        for tensor, (rows, *_) in SHAPES.items():
+            chunk = math.ceil(rows / world)
+            expected[tensor] = min(chunk, rows - rank * chunk) * SIZES[tensor] // rows
+        assert all(shards(profile, rank, *each) == expected for each in STATE)
+    rows = profile.layers.query("category == 'gradients'")
+    assert all(row.unsharded_bytes == SIZES[row.layer, row.tensor] for row in rows.itertuples())
+
+
+@pytest.mark.parametrize(("world", "name", "replicas"), [(2, "tensor", 1), (4, "tensor_fsdp2", 2)])
+def test_tensor_parallel_splits_the_weights(job, world, name, replicas):
+    profile = job(world, name).profile
+    for rank in range(world):
+        for each in STATE:
+            found = shards(profile, rank, *each)
+            assert (
+                found["net.blocks.0.up", "weight"]
+                == found["net.blocks.0.down", "weight"]
+                == HIDDEN * WIDTH * FLOAT // world
+            )
+            assert found["net.blocks.0.down", "bias"] == WIDTH * FLOAT // replicas
+        assert held(profile, rank=rank, layer="net.blocks.1.up", category="communication") >= 8 * 64 * WIDTH * FLOAT
+
+
+@pytest.mark.parametrize("name", ["fsdp", "fsdp_flat", "fsdp2", "fsdp2_many_roots"])
+def test_gathered_parameters_rise_and_fall_under_their_unit(job, name):
+    profile = job(2, name).profile
+    for block in range(DEPTH):  # the weights and their gradients, in full, and then at most the buffers of both
+        assert (
+            2 * BLOCK
+            <= held(profile, rank=0, layer=f"net.blocks.{block}", category="communication", tensor="")
+            <= 4.1 * BLOCK
+        )
+    level = profile.timeline.query("rank == 0 and trace == 2 and category == 'communication'").bytes
+    assert level.iloc[0] < BLOCK / 10 and level.iloc[-1] < BLOCK / 10 and level.max() >= 2 * BLOCK
