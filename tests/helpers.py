@@ -1,4 +1,5 @@
 import socket
+from collections import OrderedDict
 
 import lightning as L
 import torch
@@ -115,3 +116,18 @@ def free_port():
 def torchrun(world):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return ["-m", "torch.distributed.run", *address, "--nproc-per-node", world]
+
+
+HOSTILE_NAMES = [
+    "</script><script>pwned=1</script>",
+    "<img src=x onerror='pwned=1'>",
+    "--x_x--0_0--(pwned=1)--x_x--0_0--",
+    "=1+1",
+    "__init__ *a* [b](c) {b} {a|x}",
+    '层,"слой"\nطبقة',
+    "\x1b[31m<!--",
+]
+
+
+def hostile_model():
+    return Lit(nn.Sequential(OrderedDict((name, nn.Linear(32, 32)) for name in HOSTILE_NAMES)))

@@ -49,7 +49,7 @@ class Layers:
             if torch_private.is_compiled_in_place(module) or _has_compiled(module, _STEPS if not name else ()):
                 compiled = True
                 self._mark_compiled(hooked_ancestor)
-            else:
+            elif not isinstance(module, nn.ModuleList | nn.ModuleDict):  # which are never called
                 hooked_ancestor = name
         if compiled:
             self._unhookable.add(id(module))

@@ -62,11 +62,10 @@ def _timeline() -> Line:
             entry.name,
             [],
             stack="held",
-            is_step="end",
             is_symbol_show=False,
             label_opts=_NO_LABEL,
             linestyle_opts=opts.LineStyleOpts(width=0),
-            areastyle_opts=opts.AreaStyleOpts(opacity=0.92, color=entry.colour),
+            areastyle_opts=opts.AreaStyleOpts(opacity=1, color=entry.colour),
             itemstyle_opts=opts.ItemStyleOpts(color=entry.colour),
         )
     return _with_axes(chart, "value", "value", zoom=True)

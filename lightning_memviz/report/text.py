@@ -61,7 +61,8 @@ def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief:
         lines += ["  Largest layers:", *layer_lines(worst, _LAYERS_SHOWN)]
     if len(job.worst_by_rank) > 1 and worst:
         least = min(job.worst_by_rank, key=lambda batch: batch.held)
-        lines.append(f"  {len(job.worst_by_rank)} ranks; the lowest is rank {least.rank}, {format_size(least.held)}")
+        spread = "all alike" if least.held == worst.held else f"the lowest is rank {least.rank}"
+        lines.append(f"  Peaks of {len(job.worst_by_rank)} ranks: {spread}, at {format_size(least.held)}")
     remarks = condense(findings)
     # What was not measured is never left out: it qualifies the figures above.
     shown = [each for n, each in enumerate(remarks) if n < _FINDINGS_SHOWN or each.finding.code == NOT_MEASURED]

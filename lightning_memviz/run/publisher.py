@@ -63,7 +63,7 @@ class Publisher:
         peak = job.worst.held if job.worst else 0
         if self._shown is None:
             text.show(f"\n{text.summary(job, [each for each in findings if each.code != 'oom'], report)}")
-        elif job.worst and peak > 1.01 * self._shown:
+        elif job.worst and job.worst.trace.complete and peak > 1.01 * self._shown:
             text.show(f"\nlightning_memviz: later, {text.headline(job, job.worst)}")
         else:
             return

@@ -58,7 +58,7 @@ def _plans(batch: Batch) -> list[_Plan]:
         blocks = [name for name in members if name in children]
         if is_stack(parent) and len(blocks) == len(members):
             pattern = f"{parent}.*" if parent else "*"
-            advice = f"Checkpoint each of the {len(members)} blocks {pattern} (torch.utils.checkpoint)."
+            advice = f"Run each of {pattern} ({len(members)} of them) through torch.utils.checkpoint."
             each.append(_Plan(pattern, advice, [[name] for name in members]))
         elif is_stack(parent):
             count = math.isqrt(len(members))
@@ -68,7 +68,7 @@ def _plans(batch: Batch) -> list[_Plan]:
         elif blocks := [name for name in blocks if not is_stack(name) or len(children[name]) > 1]:
             blocks = [name for name in blocks if (node := tree.find(name)) and node.total_bytes * 50 > held[parent]]
             if len(blocks) > 1:
-                advice = f"Checkpoint each of {', '.join(blocks)} (torch.utils.checkpoint)."
+                advice = f"Run each of {', '.join(blocks)} through torch.utils.checkpoint."
                 runs.append(_Plan(parent, advice, [[name] for name in blocks]))
     return each + runs
 
@@ -92,9 +92,10 @@ def _checkpointed(plan: _Plan, batch: Batch, book: Book) -> Blocks:
             died[previous_output] = max(died[previous_output], back_last)
         made = computed[np.searchsorted(birth_order, first) : np.searchsorted(birth_order, last, side="right")]
         saved = book.died[made] >= back_first
-        left = made[book.died[made] > last]
-        tail = left[-3:]  # a final norm allocates its statistics after its result
-        previous_output, previous_end = (tail[::-1][book.size[tail][::-1].argmax()] if len(tail) else None), last
+        # Its result outlives its forward and, unless its last operator keeps it too, is gone before its backward.
+        left = book.died[made] > last
+        results = made[left & ~saved] if (left & ~saved).any() else made[left]
+        previous_output, previous_end = (results[-1] if len(results) else None), last
 
         def again(moment: Ints, first: int = first, last: int = last, start: int = back_first) -> np.ndarray:
             return start - 1 + (np.minimum(moment, last + 1) - first + 1) / (last - first + 3)

@@ -65,8 +65,9 @@ function draw(id, extra, onClick) {
   const chart = echarts.getInstanceByDom(byId(id)) || echarts.init(byId(id), null, { locale: "EN" });
   const tooltip = { backgroundColor: themed("card"), borderColor: themed("line"), borderWidth: 1, padding: 10, textStyle: { color: themed("ink") } };
   const textStyle = { fontFamily: getComputedStyle(document.body).fontFamily };
+  chart.clear(); // or a treemap would animate from its last layout
   chart.resize();
-  chart.setOption(merge(merge(DATA.charts[id], { tooltip, textStyle }), extra), true);
+  chart.setOption(merge(merge(DATA.charts[id], { tooltip, textStyle }), extra));
   chart.off("click");
   if (onClick) chart.on("click", onClick);
   return chart;
@@ -80,7 +81,7 @@ function axis(extra = {}) {
 
 // An axis of bytes, with ticks at round numbers of one binary unit.
 function bytesAxis(low, high) {
-  const [unit, scale] = UNITS.find((each) => Math.max(-low, high) >= 2 * each[1]) || ["B", 1];
+  const [unit, scale] = UNITS.find((each) => Math.max(-low, high) >= 1.5 * each[1]) || ["B", 1];
   const rough = Math.max((high - low) / scale / 5, 0.1);
   const power = 10 ** Math.floor(Math.log10(rough));
   const interval = [1, 2, 2.5, 5, 10].find((step) => step * power >= rough) * power * scale;

@@ -43,11 +43,14 @@ function drawTimeline(view) {
     },
     data: [{ coord: [at, view.held] }],
   };
+  // Two points a moment: ECharts' own steps leave slivers between stacked areas.
+  const steps = (level) => level.flatMap((bytes, moment) => [[times[moment], bytes], [times[moment + 1] ?? end, bytes]]);
   const series = DATA.charts.timeline.series.flatMap((template, i) => (
-    levels[i] ? [{ ...template, data: levels[i].map((bytes, moment) => [times[moment], bytes]), emphasis: { disabled: true } }] : []));
+    levels[i] ? [{ ...template, data: steps(levels[i]), emphasis: { disabled: true } }] : []));
   if (series.length) Object.assign(series[0], { markArea, markPoint });
 
-  const formatter = ([{ dataIndex: i }]) => {
+  const formatter = ([{ dataIndex }]) => {
+    const i = Math.floor(dataIndex / 2);
     const sizes = levels.map((level) => (level ? level[i] : 0));
     const note = `${DATA.phases[timeline.phase[i]]}, at ${times[i].toFixed(1)} ms`;
     return tip(DATA.words[timeline.layer[i]] || "(top level)", note, [[null, "total", sum(sizes)], ...categoryRows(sizes)]);

@@ -39,8 +39,8 @@ function drawTable(view) {
     { key: "name", title: "Layer" },
     ...(measured ? [{ key: "peak", title: "At the peak", of: (node) => sum(node.peak) }] : []),
     { key: "share", title: "Share" },
-    ...categoryRows(root[moment]).filter((row) => row[2] > whole / 500).slice(0, 6).map(([category, title]) => (
-      { key: title, title, category, of: (node) => node[moment][category] })),
+    ...categoryRows(root[moment]).filter((row) => row[2] > whole / 500).slice(0, 6).map(([category, title], i) => (
+      { key: title, title, category, room: i < 4 ? "wide" : "wider", of: (node) => node[moment][category] })),
     { key: "max", title: "Sum of maxima", of: (node) => sum(node.max) },
   ];
   const sorter = columns.find((column) => column.key === tableState.sort) || columns.find((column) => column.key === moment);
@@ -55,7 +55,7 @@ function drawTable(view) {
       drawTable(view);
     };
     const label = column.key === "share" ? column.title : el("button", { type: "button", onclick }, column.title);
-    const cell = el("th", { className: "category" in column ? "wide" : "" }, "category" in column ? swatch(column.category) : null, label);
+    const cell = el("th", { className: column.room || "" }, "category" in column ? swatch(column.category) : null, label);
     if (column === sorter) cell.setAttribute("aria-sort", tableState.descending ? "descending" : "ascending");
     return cell;
   })));
@@ -74,7 +74,7 @@ function drawTable(view) {
         return el("td", { className: "share", title: share(sum(node[moment]), whole) }, el("div", { className: "minibar" }, ...parts));
       }
       const bytes = column.of(node);
-      const cell = el("td", { className: `${"category" in column ? "wide" : ""} ${bytes ? "" : "zero"}`, title: count(bytes, "byte") }, bytes ? size(bytes) : "–");
+      const cell = el("td", { className: `${column.room || ""} ${bytes ? "" : "zero"}`, title: count(bytes, "byte") }, bytes ? size(bytes) : "–");
       Object.assign(cell.dataset, { column: column.key, bytes });
       return cell;
     });

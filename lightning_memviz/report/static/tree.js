@@ -27,8 +27,11 @@ function layersOf(view) {
   return (view.layers = nodes[0]);
 }
 
+// A bare number says little: "blocks.3" rather than "3".
+const shortName = (layer) => (/^\d+$/.test(layer.name) && layer.parent.parent ? `${layer.parent.name}.${layer.name}` : layer.name);
+
 // A branch is what gets drawn: { name, title, sizes (by category), value, category, open() }.
-function branchOf(layer, only, moment, name = layer.name) {
+function branchOf(layer, only, moment, name = shortName(layer)) {
   const pick = (sizes) => sizes.map((bytes, i) => (only === null || i === only ? bytes : 0));
   const own = layer.rows.filter((row) => row[moment] && (only === null || row.category === only));
   const inner = layer.children.filter((child) => sum(pick(child[moment])));
@@ -103,7 +106,7 @@ function drawTree(view) {
   byId("tree-hint").textContent = `${treeState.moment === "peak"
     ? "Area is bytes held at the moment of the peak."
     : "Area is the most that each row held at any moment, so the parts add up to more than was ever held at once."
-  } Click a part to go into it. “(top level)” is code outside any submodule, such as the loss.`;
+  }${root.category === null && treeState.group === "layer" ? " A layer is tinted by its largest category." : ""} Click a part to go into it. “(top level)” is code outside any submodule, such as the loss.`;
   byId("tree-charts").hidden = !root.value;
   byId("tree-empty").hidden = !!root.value;
   if (!root.value) {
@@ -118,8 +121,9 @@ function drawTree(view) {
   const drawn = [];
   const build = (branch, path, levels) => {
     const children = levels > 1 && !branch.remainder ? visibleChildren(branch, root.value) : [];
-    const base = branch.category === null ? themed("layer") : LEGEND[branch.category].colour;
-    const fade = branch.category !== null && root.category === null && treeState.group === "layer" ? 0 : 0.13 * (path.length - 1);
+    const main = LEGEND[branch.category ?? categoryRows(branch.sizes)[0][0]].colour;
+    const base = branch.category === null ? blend(themed("layer"), main, 0.4) : main;
+    const fade = branch.category !== null && root.category === null && treeState.group === "layer" ? 0 : 0.15 * (path.length - 1);
     const colour = blend(base, themed("card"), Math.min(fade + (branch.remainder ? 0.25 : 0), 0.65));
     const item = { branch, path, colour, index: drawn.length };
     drawn.push(item);
@@ -147,12 +151,15 @@ function drawTree(view) {
 function drawSunburst(items, root, tooltip, onClick) {
   const depthOf = (list) => (list.length ? 1 + Math.max(...list.map((item) => depthOf(item.children))) : 0);
   const radius = Math.min(byId("sunburst").clientWidth, byId("sunburst").clientHeight) / 2;
-  const hole = 0.18 * radius, ring = (0.8 * radius) / depthOf(items);
+  // The innermost ring has the least room along its arc, so it gets more across.
+  const rings = depthOf(items), unit = (0.83 * radius) / (rings + 0.4);
+  const edges = Array.from({ length: rings + 1 }, (_, i) => 0.16 * radius + unit * (i ? i + 0.4 : 0));
   const convert = (item, depth) => {
     // A label runs along the radius, so it needs a line's height of arc where it begins.
-    const arc = ((2 * Math.PI * item.branch.value) / root.value) * (hole + ring * (depth + 0.15));
-    const across = arc > 1.6 * ring;
-    const width = across ? Math.min(arc * 0.8, ring * 1.7) : ring - 8;
+    const ring = edges[depth + 1] - edges[depth], angle = (2 * Math.PI * item.branch.value) / root.value;
+    const arc = angle * (edges[depth] + 0.15 * ring), middle = angle * (edges[depth] + 0.5 * ring);
+    const across = middle > 1.2 * ring;
+    const width = across ? Math.min(middle * 0.85, ring * 1.7) : ring - 6;
     return {
       index: item.index,
       name: item.branch.name,
@@ -168,6 +175,7 @@ function drawSunburst(items, root, tooltip, onClick) {
     graphic: [{ type: "text", left: "center", top: "middle", style: centre, tooltip: { show: false } }],
     series: {
       data: items.map((item) => convert(item, 0)),
+      levels: [{}, ...edges.slice(1).map((edge, i) => ({ r0: edges[i], r: edge }))],
       sort: null,
       nodeClick: false,
       emphasis: { focus: "none" },
@@ -181,13 +189,13 @@ function drawTreemap(items, tooltip, onClick) {
   const area = (byId("treemap").clientWidth * byId("treemap").clientHeight) / sum(items.map((item) => item.branch.value));
   const convert = (item, depth) => {
     const pixels = item.branch.value * area;
-    const nested = item.children.length > 1 && depth < 2 && pixels > 9000;
+    const nested = item.children.length > 1 && depth < 3 && pixels > 9000;
     const color = inkOn(item.colour);
     return {
       index: item.index,
       name: item.branch.name,
       value: item.branch.value,
-      itemStyle: nested ? { color: item.colour, borderColor: item.colour, borderWidth: 2, gapWidth: 2 } : { color: item.colour },
+      itemStyle: nested ? { borderColor: item.colour, borderWidth: 2, gapWidth: 1 } : { color: item.colour, borderColor: themed("card"), borderWidth: 0.5 },
       label: { show: pixels > 1100, color, formatter: ({ name, value }) => (pixels > 3000 ? `${name}\n${size(value)}` : name) },
       upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => `${name}  ${size(value)}` },
       children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,

@@ -1,0 +1,15 @@
+"""Headless Chromium, for the tests of the pages and the benchmarks."""
+
+import contextlib
+import shutil
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+_OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@contextlib.contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=_OFFLINE)

@@ -1,0 +1,45 @@
+"""Large jobs made from one real capture, each rank with sizes of its own."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from helpers import Block
+from torch import nn
+
+from lightning_memviz import MemoryProfiler
+from lightning_memviz.records import ACTIVATIONS, Reading, column
+from lightning_memviz.store import codec
+from lightning_memviz.store.files import Place
+from lightning_memviz.store.folder import capture_file
+from lightning_memviz.store.reader import read_run
+
+
+def one_rank(modules, folder):
+    """Three real steps of a model with that many modules."""
+    model = nn.Sequential(*(Block(8, 16) for _ in range(modules // 4)))
+    optimizer = torch.optim.Adam(model.parameters())
+    with MemoryProfiler(model, optimizer, folder, verbose=False) as profiler:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(64, 8)).sum().backward()
+            optimizer.step()
+            profiler.step()
+    return read_run(Place.of(profiler.dirpath))[0][0]
+
+
+def write_job(capture, ranks, folder, readings=0):
+    """Rank `ranks // 3` is the worst."""
+    random = np.random.default_rng(0)
+    for rank in range(ranks):
+        scale = 2.0 if rank == ranks // 3 else random.uniform(0.9, 1.1)
+        traces = []
+        for trace in capture.traces:
+            (ledger,) = trace.ledgers
+            size = np.where(np.asarray(ledger.category) == ACTIVATIONS, np.asarray(ledger.size) * scale, ledger.size)
+            ledger = dataclasses.replace(ledger, size=column(size.astype(int).tolist()))
+            traces.append(dataclasses.replace(trace, ledgers=[ledger]))
+        held = random.integers(2**33, 2**34, readings).tolist()
+        history = [Reading("train", n, n, n, size, 2**34, 2**34, 2**35, size // 2, 0) for n, size in enumerate(held)]
+        copy = dataclasses.replace(capture, rank=rank, world_size=ranks, traces=traces, history=history)
+        capture_file(Place.of(folder), rank).write(codec.encode(copy))

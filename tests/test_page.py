@@ -1,0 +1,289 @@
+"""The pages in a real browser, from a file and through a real TensorBoard."""
+
+import contextlib
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+import synthetic
+from browser import CHROMIUM, chromium
+from helpers import HOSTILE_NAMES, Lit, Stack, data, fit, free_port, hostile_model, trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightning_memviz import MemoryVizCallback, load
+from lightning_memviz.cli import main
+from lightning_memviz.report.legend import LEGEND
+from lightning_memviz.units import format_size, printable
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+OPTION = "id => echarts.getInstanceByDom(document.getElementById(id)).getOption()"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a page, and in the end requires that it asked for nothing and complained of nothing."""
+    trouble, pages = [], []
+
+    def open_page(html, width=1400, **options):
+        path = tmp_path / f"page{len(pages)}.html"
+        path.write_text(html, encoding="utf-8")
+        page = browser.new_page(viewport={"width": width, "height": 900}, **options)
+        page.set_default_timeout(10_000)
+        page.on("request", lambda request: request.url != path.as_uri() and trouble.append(request.url))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error.stack))
+        page.goto(path.as_uri())
+        pages.append(page)
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert trouble == []
+
+
+@pytest.fixture(scope="module")
+def profile(tmp_path_factory):
+    viz = {"dirpath": tmp_path_factory.mktemp("run"), "log_every_n_steps": 1}
+    return fit(Lit(Stack(12)), data(128, 64), data(128, 64), viz=viz).profile
+
+
+@pytest.fixture(scope="module")
+def report(profile):
+    return profile.to_html()
+
+
+def worst_rows(profile):
+    return profile.layers[profile.layers.trace == profile.batches.peak_bytes.idxmax()]
+
+
+def drawn(page, chart):
+    return {item["name"]: item for item in page.evaluate(OPTION, chart)["series"][0]["data"]}
+
+
+def values(page, chart):
+    return {name: item["value"] for name, item in drawn(page, chart).items()}
+
+
+def table(page, column="peak"):
+    script = f"rows => rows.map(r => [r.dataset.path, +r.querySelector('[data-column={column}]').dataset.bytes])"
+    return dict(page.eval_on_selector_all("#layers tbody tr", script))
+
+
+def point_at(page, chart, x, y):
+    page.locator(f"#{chart}").scroll_into_view_if_needed()
+    box = page.locator(f"#{chart}").bounding_box()
+    return box["x"] + x * box["width"], box["y"] + y * box["height"]
+
+
+def test_figures_equal_the_tables(show, profile, report):
+    page, rows = show(report), worst_rows(profile)
+    worst = profile.batches.loc[profile.batches.peak_bytes.idxmax()]
+    sentence = page.inner_text("#sentence")
+    assert all(part in sentence for part in (format_size(worst.peak_bytes), f"step {worst.step}", worst.peak_phase))
+    categories = {name: size for name, size in rows.groupby("category").at_peak_bytes.sum().items() if size}
+    assert values(page, "sunburst") == values(page, "treemap") == categories
+    for name, size in categories.items():
+        assert format_size(size) in page.inner_text(f"[data-category={name}]")
+    assert table(page)["net.blocks.3"] == rows[rows.layer.str.match(r"net\.blocks\.3\b")].at_peak_bytes.sum()
+    assert profile.findings.message[0] in page.inner_text("#findings")
+
+    series = page.evaluate(OPTION, "timeline")["series"]
+    assert max(map(sum, zip(*([y for _, y in each["data"]] for each in series), strict=True))) == worst.peak_bytes
+    (host,) = page.evaluate(OPTION, "history")["series"]
+    assert [y for _, y in host["data"]] == list(profile.history.host_rss_bytes)
+
+    colours = {entry.name: entry.colour for entry in LEGEND}
+    assert all(each["areaStyle"]["color"] == colours[each["name"]] for each in series)
+    assert all(item["itemStyle"]["color"] == colours[name] for name, item in drawn(page, "sunburst").items())
+    assert page.is_hidden("#ranks-section")
+
+
+def test_tree_controls(show, profile, report):
+    page, rows = show(report), worst_rows(profile)
+    for category in ("parameters", "gradients", "optimizer", "activations"):
+        page.click(f"#show [value={category}]")
+        page.click("#moment [value=max]")
+        assert sum(values(page, "sunburst").values()) == rows[rows.category == category].max_bytes.sum()
+    page.click("#show [value=all]")
+    page.click("#moment [value=peak]")
+    page.click("#group [value=layer]")
+    assert values(page, "treemap")["net.blocks"] == rows[rows.layer != ""].at_peak_bytes.sum()
+
+    for chart, place in (("treemap", (0.1, 0.3)), ("sunburst", (0.62, 0.5))):
+        page.mouse.click(*point_at(page, chart, *place))
+        assert page.locator("#crumbs button").count() > 1
+        assert sum(values(page, "sunburst").values()) == sum(values(page, "treemap").values()) < profile.peak_bytes
+        page.click("#crumbs button >> nth=0")
+        assert sum(values(page, "sunburst").values()) == profile.peak_bytes
+
+
+def test_timeline_names_the_running_layer_and_zooms(show, report):
+    page = show(report)
+    page.mouse.move(*point_at(page, "timeline", 0.2, 0.6))
+    assert page.inner_text("#timeline .tip").startswith("net.blocks.")
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, -500)
+    page.wait_for_function(f"({OPTION})('timeline').dataZoom[0].end < 100")
+
+
+def test_table_controls(show, profile, report):
+    page, rows = show(report), worst_rows(profile)
+    page.click("#fold")
+    assert len(table(page)) == 3
+    page.click("#layers [data-path=net] button")
+    assert "net.blocks" in table(page)
+    page.click("#unfold")
+    page.check("#repeat")
+    assert table(page)["net.blocks.*.up"] == rows[rows.layer.str.endswith(".up")].at_peak_bytes.sum()
+    assert "12" in page.inner_text("[data-path='net.blocks.*.up'] small")
+    page.uncheck("#repeat")
+    page.fill("#search", "DOWN")
+    page.click("#layers th >> text=Layer")
+    assert list(table(page)) == [f"net.blocks.{index}.down" for index in range(12)]
+    page.click("#layers th >> text=Layer")
+    assert next(iter(table(page))) == "net.blocks.11.down"
+
+
+def test_selectors(show, profile, report):
+    page = show(report)
+    page.select_option("#batch", "0")
+    assert table(page)[""] == profile.batches.peak_bytes[0]
+    page.select_option("#stage", "validate")
+    assert table(page)[""] == profile.batches.query("stage == 'validate'").peak_bytes.max()
+    page.click("#show [value=activations]")
+    assert page.is_visible("#tree-empty") and page.is_hidden("#tree-charts")
+
+
+@pytest.mark.parametrize("width", [600, 1600])
+def test_fits_and_follows_the_theme(show, report, width):
+    page = show(report, width, color_scheme="dark")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("(box => box.scrollWidth <= box.clientWidth)(document.querySelector('.scroll'))")
+    background = "getComputedStyle(document.body).backgroundColor"
+    dark = page.evaluate(background)
+    page.click("#theme")
+    assert (dark, page.evaluate(background)) == ("rgb(16, 20, 26)", "rgb(244, 245, 247)")
+
+
+def test_many_ranks_with_the_worst_selected(show, tmp_path):
+    synthetic.write_job(synthetic.one_rank(40, "one"), 30, "job", readings=5)
+    peaks = load("job").batches.groupby("rank").peak_bytes.max()
+    page = show(load("job").to_html())
+    assert page.input_value("#rank") == "10" and "rank 10" in page.inner_text("#sentence")
+    bars = zip(*([bar["value"] for bar in each["data"]] for each in page.evaluate(OPTION, "ranks")["series"]), strict=True)
+    assert list(map(sum, bars)) == list(peaks)
+    x, y = page.evaluate("echarts.getInstanceByDom(byId('ranks')).convertToPixel({seriesIndex: 0}, [0, 1000])")
+    page.click("#ranks", position={"x": x, "y": y})
+    assert page.input_value("#rank") == "0" and table(page)[""] == peaks[0]
+
+
+def test_what_is_folded_still_adds_up(show, profile, monkeypatch):
+    monkeypatch.setattr("lightning_memviz.report.page_data._ROWS_OF_WORST", 60)
+    monkeypatch.setattr("lightning_memviz.report.page_data._MOMENTS_OF_WORST", 16)
+    page = show(profile.to_html())
+    page.click("#unfold")
+    assert "smaller layer" in page.inner_text("#layers")
+    assert table(page)[""] == sum(values(page, "sunburst").values()) == profile.peak_bytes
+    series = page.evaluate(OPTION, "timeline")["series"]
+    assert max(map(sum, zip(*([y for _, y in each["data"]] for each in series), strict=True))) == profile.peak_bytes
+
+
+def test_names_stay_text(show):
+    page = show(fit(hostile_model()).profile.to_html())
+    page.click("#unfold")
+    names = {printable(name) for name in HOSTILE_NAMES}
+    assert set(table(page)) >= {f"net.{name}" for name in names}
+    assert all(name in page.inner_text("#layers") for name in names)
+    page.click("#show [value=parameters]")
+    tips = ""
+    for x in range(1, 10, 2):
+        for y in range(1, 10, 2):
+            page.mouse.move(*point_at(page, "treemap", x / 10, y / 10))
+            tips += page.inner_text("#treemap .tip")
+    assert all(name in tips for name in names)
+    assert page.evaluate("[typeof pwned, document.images.length]") == ["undefined", 0]
+
+
+def test_no_empty_panel_without_a_trace(show):
+    page = show(fit(viz={"trace_steps": 0}).profile.to_html())
+    assert page.inner_text("#sentence") == "No batch was traced."
+    assert page.locator("section:visible").count() == 1
+
+
+def test_census_only(show):
+    page = show(fit(loader=data(batches=8), profiler="pytorch").profile.to_html())
+    assert "not measured" in page.inner_text("#sentence") and page.is_hidden("#timeline-section")
+    assert values(page, "sunburst")["parameters"] == (32 * 64 + 64 * 8 + 72) * 4
+
+
+def test_inline_in_a_notebook(show, profile):
+    frame = show(profile._repr_html_()).frame_locator("iframe")
+    assert format_size(profile.peak_bytes) in frame.locator("#sentence").inner_text()
+
+
+def test_comparison_page(show, tmp_path):
+    a, b = fit(hostile_model()), fit(hostile_model(), data(batch_size=256))
+    assert main(["compare", a.dirpath, b.dirpath, "-o", "diff.html"]) == 0
+    page = show((tmp_path / "diff.html").read_text(encoding="utf-8"))
+    assert format_size(b.profile.peak_bytes - a.profile.peak_bytes, signed=True) in page.inner_text("#sentence")
+    bars = zip(*(each["data"] for each in page.evaluate(OPTION, "peaks")["series"]), strict=True)
+    assert list(map(sum, bars)) == [a.profile.peak_bytes, b.profile.peak_bytes]
+    assert HOSTILE_NAMES[0] in page.inner_text("#differences") and page.evaluate("typeof pwned") == "undefined"
+
+
+@contextlib.contextmanager
+def tensorboard(logdir, fast):
+    port = free_port()
+    options = ["--logdir", logdir, "--host", "127.0.0.1", "--port", str(port), "--load_fast", fast]
+    server = subprocess.Popen([sys.executable, "-m", "tensorboard.main", *options], stderr=subprocess.DEVNULL)
+    try:
+        for _ in range(600):
+            with contextlib.suppress(OSError):
+                runs = urllib.request.urlopen(f"http://127.0.0.1:{port}/data/plugin/memviz/runs").read()
+                if runs.count(b"version_") == 2:
+                    break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@pytest.mark.parametrize("fast", ["true", "false"])
+def test_the_tab_shows_up_in_tensorboard(browser, fast):
+    peaks = []
+    for model in (Lit(), hostile_model()):
+        callback = MemoryVizCallback(verbose=False)
+        trainer(callback, logger=TensorBoardLogger("logs")).fit(model, data())
+        peaks.append(format_size(callback.profile.peak_bytes))
+
+    with tensorboard("logs", fast) as address, contextlib.closing(browser.new_page()) as page:
+        trouble = []
+        page.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("console", lambda message: "memviz" in message.location["url"] and trouble.append(message.text))
+        page.goto(address)
+        page.get_by_role("tab", name="Memory").click()
+        tab = page.frame_locator("iframe[src*=memviz]")
+        inner = tab.frame_locator("iframe")
+        inner.locator("#sentence", has_text=peaks[1]).wait_for()  # the newest run
+        inner.locator("#unfold").click()
+        assert HOSTILE_NAMES[0] in inner.locator("#layers").inner_text()
+        assert inner.locator("#sunburst canvas").count() == 1
+        tab.locator("select").select_option("lightning_logs/version_0")
+        inner.locator("#sentence", has_text=peaks[0]).wait_for()
+        assert trouble == []
+
+        query = "run=lightning_logs/version_1&tag=memory/layers/text_summary"
+        page.set_content(page.request.get(f"{address}/data/plugin/text/text?{query}").json()[-1]["text"])
+        cells = page.locator("td").all_inner_texts()
+        assert {f"net.{printable(name)}" for name in HOSTILE_NAMES[:5]} <= set(cells)
