@@ -158,11 +158,13 @@ class MemoryVizCallback(_Callback):
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._tell(Recorder.finish)
+        self._let_go_of_model()
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._recorder and self._recorder.subject:
             self._tell(Recorder.fail, exception)
+            self._let_go_of_model()
         elif folder := self._workers_folder():  # under spawn and fork, only the parent hears of an exception
             with Guard(lambda cause: None).attempt(WRITING):
                 publish_saved(folder)
@@ -200,6 +202,11 @@ class MemoryVizCallback(_Callback):
     def _end_training_batch(self, recorder: Recorder, batch: Any, outputs: Any, batch_idx: int) -> None:
         mark = cast(TrainerSubject, recorder.subject).update_mark()
         recorder.batch_end(batch, outputs, mark is None or mark != self._update_mark, batch_idx)
+
+    def _let_go_of_model(self) -> None:
+        """Lightning gives every callback two of the model's bound methods, and users keep ours for its profile."""
+        for name in ("log", "log_dict"):
+            vars(self).pop(name, None)
 
     def _workers_folder(self) -> str | None:
         return None if self._handoff.in_worker else self._handoff.pick_up()

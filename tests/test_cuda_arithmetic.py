@@ -96,5 +96,7 @@ def test_counters_ask_nothing_of_a_device_that_is_not_in_use(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: asked.append(device) or (60, 100))
     device = torch.device("cuda:1")
     assert counters.read_device(device) == counters.DeviceCounters() and not asked
-    stats.update(allocated_bytes={"all": {"current": 10, "peak": 20}}, reserved_bytes={"all": {"current": 30, "peak": 30}})
+    stats.update(
+        allocated_bytes={"all": {"current": 10, "peak": 20}}, reserved_bytes={"all": {"current": 30, "peak": 30}}
+    )
     assert counters.read_device(device) == (10, 30, 20, 40, 100) and asked == [device]

@@ -99,12 +99,15 @@ def test_half_a_mebibyte_a_batch_is_named_while_the_run_is_alive(recwarn):
     def keep(self, trainer, module, tensor):
         self.seen["features"].append(tensor)
         self.warned = [str(each.message) for each in recwarn if "leak" in str(each.message)]
-        self.saved = trainer.global_step == 99 and leaks(load("memviz")) or getattr(self, "saved", None)
+        self.saved = (trainer.global_step == 99 and leaks(load("memviz"))) or getattr(self, "saved", None)
 
     keeper = Keeper(keep)
     profile = fit(loader=data(batches=100), callbacks=[keeper]).profile
     assert leaks(profile) == keeper.saved == [('Keeper.seen["features"]', MIB // 2)]
-    assert len(keeper.warned) == 1 and 'Keeper.seen["features"] grows by 512.0 KiB a batch in stage train' in keeper.warned[0]
+    assert (
+        len(keeper.warned) == 1
+        and 'Keeper.seen["features"] grows by 512.0 KiB a batch in stage train' in keeper.warned[0]
+    )
 
 
 class Data(LightningDataModule):
@@ -376,12 +379,40 @@ FUSED = partial(torch.optim.Adam, fused=True)
 ADVICE = {
     "gradients": ("stale_gradients", "", lambda Kind=Lit: Kind(mlp(*[512] * 25), FUSED), FreesEarly, (512,), 512),
     # Here the peak moves to the end of backward, so that only part of the gradients' size is saved.
-    "gradients_in_part": ("stale_gradients", "", lambda Kind=Lit: Kind(mlp(*[512] * 49), FUSED), FreesEarly, (512,), 256),
-    "scratch": ("optimizer_temporaries", "", lambda Kind=torch.optim.Adam: Lit(mlp(2048, 2048), Kind), FUSED, (2048,), 8),
-    "blocks": ("activations_dominate", "net.blocks.*", lambda how=None: Lit(Stack(8, checkpoint=how)), "non_reentrant", (128, 64), 32),
-    "transformer": ("activations_dominate", "net.*", lambda Kind=Lit: Kind(encoder_layers()), EachCheckpointed, (64, 64), 32),
+    "gradients_in_part": (
+        "stale_gradients",
+        "",
+        lambda Kind=Lit: Kind(mlp(*[512] * 49), FUSED),
+        FreesEarly,
+        (512,),
+        256,
+    ),
+    "scratch": (
+        "optimizer_temporaries",
+        "",
+        lambda Kind=torch.optim.Adam: Lit(mlp(2048, 2048), Kind),
+        FUSED,
+        (2048,),
+        8,
+    ),
+    "blocks": (
+        "activations_dominate",
+        "net.blocks.*",
+        lambda how=None: Lit(Stack(8, checkpoint=how)),
+        "non_reentrant",
+        (128, 64),
+        32,
+    ),
+    "transformer": (
+        "activations_dominate",
+        "net.*",
+        lambda Kind=Lit: Kind(encoder_layers()),
+        EachCheckpointed,
+        (64, 64),
+        32,
+    ),
     "sequential": ("activations_dominate", "net", lambda Kind=Lit: Kind(mlp(*[64] * 20)), Segmented, (256, 64), 32),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", ADVICE)

@@ -27,7 +27,7 @@ def test_from_two_and_four_to_twenty_times_that(name, truth, capsys):
     text = capsys.readouterr().out
     assert f"largest batch that fits is {SIZES[1]}" in text and "fragmentation" in text and "CUDA context" in text
     assert main(["forecast", small, large, "--budget", "1k", "--batch-size", "7", "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["peaks"][0]["peak_bytes"] == predicted.peak_bytes(7)
+    assert json.loads(capsys.readouterr().out)["peaks"][-1]["peak_bytes"] == predicted.peak_bytes(7)
 
 
 class SampleBySample(Lit):

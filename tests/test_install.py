@@ -22,7 +22,9 @@ fit(viz={"verbose": True})
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed(source, python, tmp_path):
-    listed = subprocess.run(["git", "ls-files", "-co", "--exclude-standard"], cwd=CHECKOUT, capture_output=True, text=True)
+    listed = subprocess.run(
+        ["git", "ls-files", "-co", "--exclude-standard"], cwd=CHECKOUT, capture_output=True, text=True
+    )
     if listed.returncode:
         pytest.skip("not a git checkout")
     for name in listed.stdout.splitlines():
@@ -41,6 +43,13 @@ def test_installed(source, python, tmp_path):
 
     assert "lightning_memviz: peak" in python("-c", MAIN_JOB).stdout
     package = Path("site/lightning_memviz")
-    assert (package / "report/static/echarts/echarts.min.js").read_text(encoding="utf-8") in Path("memviz/report.html").read_text(encoding="utf-8")
-    for name in ("py.typed", "loggers/tensorboard_tab.js", "report/static/echarts/LICENSE", "report/static/echarts/NOTICE"):
+    assert (package / "report/static/echarts/echarts.min.js").read_text(encoding="utf-8") in Path(
+        "memviz/report.html"
+    ).read_text(encoding="utf-8")
+    for name in (
+        "py.typed",
+        "loggers/tensorboard_tab.js",
+        "report/static/echarts/LICENSE",
+        "report/static/echarts/NOTICE",
+    ):
         assert (package / name).exists()

@@ -37,7 +37,9 @@ def imports(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if file != ROOT / "__init__.py"], ids=lambda file: str(file.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "file", [file for file in FILES if file != ROOT / "__init__.py"], ids=lambda file: str(file.relative_to(ROOT))
+)
 def test_imports_point_up(file):
     (level,) = (index for index, (names, _) in enumerate(ROOMS) if room_of(file) in names)
     allowed = {name for names, _ in ROOMS[: level + 1] for name in names} | {"__version__"}
@@ -58,7 +60,9 @@ def test_private_torch_names_are_in_one_file():
     files = [file for file in FILES if room_of(file) in KNOW_TORCH and file.name != "torch_private.py"]
     not_torchs = {"_replace", "_getframe", "_should_accumulate", "_tell"}
     for file in files:
-        assert not [name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))]
+        assert not [
+            name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))
+        ]
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in not_torchs:
                 assert ast.unparse(node.value) == "self", f"{file.name}:{node.lineno}"

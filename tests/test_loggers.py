@@ -87,7 +87,9 @@ def test_tensorboard():
 
 
 def test_mlflow(tmp_path):
-    logger = loggers.MLFlowLogger(tracking_uri=f"sqlite:///{tmp_path}/mlflow.db", artifact_location=str(tmp_path / "store"))
+    logger = loggers.MLFlowLogger(
+        tracking_uri=f"sqlite:///{tmp_path}/mlflow.db", artifact_location=str(tmp_path / "store")
+    )
     callback = fit(logger=logger, **EVERY_STEP)
     metrics = logger.experiment.get_run(logger.run_id).data.metrics
     assert set(metrics) == KEYS and metrics["memory/peak_mib"] == callback.profile.peak_bytes / MIB
@@ -129,7 +131,9 @@ def test_comet(tmp_path):
     metrics = {each["metric"]["metricName"]: each["metric"]["metricValue"] for each in messages if each.get("metric")}
     assert metrics["memory/peak_mib"] == profile.peak_bytes / MIB
     assets = {each["additional_params"]["fileName"]: each["file_path"] for each in messages if each.get("file_path")}
-    assert list(pd.read_csv(io.BytesIO(archive.read(assets["memviz-batches.csv"]))).peak_bytes) == list(profile.batches.peak_bytes)
+    assert list(pd.read_csv(io.BytesIO(archive.read(assets["memviz-batches.csv"]))).peak_bytes) == list(
+        profile.batches.peak_bytes
+    )
     assert archive.read(assets["memviz-report.html"]).decode() == profile.to_html()
 
 

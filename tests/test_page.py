@@ -179,7 +179,9 @@ def test_many_ranks_with_the_worst_selected(show, tmp_path):
     peaks = load("job").batches.groupby("rank").peak_bytes.max()
     page = show(load("job").to_html())
     assert page.input_value("#rank") == "10" and "rank 10" in page.inner_text("#sentence")
-    bars = zip(*([bar["value"] for bar in each["data"]] for each in page.evaluate(OPTION, "ranks")["series"]), strict=True)
+    bars = zip(
+        *([bar["value"] for bar in each["data"]] for each in page.evaluate(OPTION, "ranks")["series"]), strict=True
+    )
     assert list(map(sum, bars)) == list(peaks)
     x, y = page.evaluate("echarts.getInstanceByDom(byId('ranks')).convertToPixel({seriesIndex: 0}, [0, 1000])")
     page.click("#ranks", position={"x": x, "y": y})

@@ -102,7 +102,7 @@ def test_the_trees_text():
     tree.add("body.0", 2048, "activations")
     tree.add("body.0", 1024, "parameters")
     assert tree.to_text().splitlines() == [
-        "Net         4.0 KiB  100%  activations 2.0 KiB, parameters 2.0 KiB",
+        "Net         4.0 KiB  100%  parameters 2.0 KiB, activations 2.0 KiB",
         "  body      3.0 KiB   75%  activations 2.0 KiB, parameters 1.0 KiB",
         "    0       3.0 KiB   75%  activations 2.0 KiB, parameters 1.0 KiB",
         "  head      1.0 KiB   25%  parameters 1.0 KiB",

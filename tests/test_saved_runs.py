@@ -140,7 +140,14 @@ def test_check_never_passes_what_it_could_not_measure(cli):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("40GB", 40 * 10**9), ("40 GiB", 40 * 2**30), ("1.5g", 3 * 2**29), (" 512mb ", 512 * 10**6), ("100", 100), ("8Gi", 2**33)],
+    [
+        ("40GB", 40 * 10**9),
+        ("40 GiB", 40 * 2**30),
+        ("1.5g", 3 * 2**29),
+        (" 512mb ", 512 * 10**6),
+        ("100", 100),
+        ("8Gi", 2**33),
+    ],
 )
 def test_sizes_as_people_type_them(text, size):
     assert parse_size(text) == size

@@ -21,7 +21,9 @@ def test_the_v100_trace(v100_trace):
     assert list(rows.peak_reserved_bytes) == [12_782_141_440] * 5
     assert rows.start_bytes.iloc[0] == 4_096_614_400
     assert set(rows.peak_phase) == {"backward"} and set(profile.batches.device) == {"cuda:1", "cpu"}
-    assert list(profile.layers.query("device == 'cuda:1'").groupby("trace").at_peak_bytes.sum()) == list(rows.peak_bytes)
+    assert list(profile.layers.query("device == 'cuda:1'").groupby("trace").at_peak_bytes.sum()) == list(
+        rows.peak_bytes
+    )
     assert "6.17 GiB on cuda:1 (19% of the device)" in profile.summary()
     assert findings(profile, "not_measured")
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lightning_memviz.records import CATEGORIES, Column, Ledger
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 

@@ -85,7 +85,9 @@ class _Reader:
         starts = [span.start for span in spans]
         for index, (start, end, step) in enumerate(steps):
             end = steps[index + 1][0] if index + 1 < len(steps) else end
-            recording = self._recording(start, end, spans[bisect_left(starts, start) : bisect_left(starts, end)])
+            # Lightning's profiler ends a step after forward, so the steps on either side are needed to read this one.
+            before, after = steps[max(index - 1, 0)][0], max(steps[min(index + 1, len(steps) - 1)][1], end)
+            recording = self._recording(start, end, spans[bisect_left(starts, before) : bisect_left(starts, after)])
             if recording.allocations:
                 capture.traces.append(Trace(len(capture.traces), Position(TRAIN, step), replay(recording)))
         if not capture.traces:
@@ -93,7 +95,7 @@ class _Reader:
 
         message = (
             "A profiler trace has no census: parameters, gradients and optimizer state are all in `other`. "
-            "On the host, memory from before the trace began is left out."
+            "On the host, torch counts only what was allocated while a profiler ran."
         )
         if not self._modules:
             message += " It names no layers either: record it with with_stack=True for those."

@@ -95,7 +95,8 @@ def _translate(names: list[str], other: Batch) -> list[str]:
     def translate(name: str) -> str:
         if name in known:
             return name
-        path, skipped = "", []
+        path = ""
+        skipped: list[str] = []
         for part in name.split("."):
             if (longer := f"{path}.{part}" if path else part) in known and not (skipped and longer in unmoved):
                 path, skipped = longer, []

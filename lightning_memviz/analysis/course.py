@@ -41,7 +41,8 @@ class Course:
     """
 
     def __init__(self, spans: list[Span], start: int) -> None:
-        self.times = [start]
+        spans = sorted(spans, key=lambda span: (span.start, -span.end))
+        self.times = [min(start, spans[0].start) if spans else start]
         self.phases = [IN_FORWARD]
         self.contexts = [_TOP]
         self.backward_starts: list[int] = []
@@ -56,7 +57,6 @@ class Course:
         self._last_nr = -1
         self._layer_has_ended = False
 
-        spans = sorted(spans, key=lambda span: (span.start, -span.end))
         self._node_starts = [span.start for span in spans if span.kind is Kind.NODE]
         for span in spans:
             while self._stack and self._stack[-1][0].end <= span.start:

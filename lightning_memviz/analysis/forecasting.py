@@ -8,16 +8,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lightning_memviz.analysis.book import Book, Ints, Mask, levels
+from lightning_memviz.analysis.book import Book, Floats, Ints, Mask, levels, peak_of
 from lightning_memviz.analysis.job import Batch, Job, worst_of
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.records import BUFFERS, GRADIENTS, HOST, OPTIMIZER, OTHER, PARAMETERS, TEMPORARIES, TRAIN
 from lightning_memviz.units import MIB, parse_size
 
 MAX_BATCH_SIZE = 2**30
-Floats = NDArray[np.float64]
 
 
 @dataclass
@@ -149,8 +147,10 @@ def _extend(small: Batch, large: Batch, samples: int) -> _Lines:
         others = groups.get(key, [])
         if len(others) == len(blocks):
             twin[blocks] = others
-        else:  # let the group grow as its sum did
-            slope[blocks] = b.size[blocks] * max(1 - a.size[others].sum() / b.size[blocks].sum(), 0) / samples
+        else:  # let the group grow as the most that it held at once did
+            before = peak_of(a.size[others], a.born[others], a.died[others])
+            after = peak_of(b.size[blocks], b.born[blocks], b.died[blocks])
+            slope[blocks] = b.size[blocks] * max(1 - before / max(after, 1), 0) / samples
     matched: Mask = twin >= 0
     slope[matched] = np.maximum(b.size[matched] - a.size[twin[matched]], 0) / samples
 

@@ -65,8 +65,8 @@ class Lifetimes:
         is_event = order < len(events.total)
         heard = order[is_event]
         first = int(heard[0])
-        totals = np.concatenate([[events.total[first] - events.size[first]], np.array(events.total)[heard]])
-        return totals[np.concatenate([[0], np.cumsum(is_event)])]
+        totals: Ints = np.concatenate([[events.total[first] - events.size[first]], np.array(events.total)[heard]])
+        return totals.take(np.concatenate([[0], np.cumsum(is_event)]))
 
     def _play(
         self, events: Allocations, order: list[int], deaths: list[int], sightings: list[dict[int, list[Piece]]]

@@ -38,7 +38,7 @@ class Held(NamedTuple):
                 rows[layer, ACTIVATIONS if category == RESULT else category] += size
         if total is not None and total > rows.total():
             rows["", OTHER] += total - rows.total()
-        return cls(rows, "by census, which cannot tell the layers of activations")
+        return cls(rows, "by census")
 
     def tree(self) -> MemoryTree:
         tree = MemoryTree()

@@ -41,7 +41,6 @@ class _Replay:
 
         # By moment, with one entry more for `died` of the blocks that outlive the batch:
         entry = np.searchsorted(np.array(course.times), life.times, side="right") - 1
-        entry[0] = 0
         entry = np.append(entry, 0)
         layer_names, roles, units = zip(*course.contexts, strict=True)
         self._phase = np.array(course.phases)[entry]
@@ -57,9 +56,9 @@ class _Replay:
 
     def ledger(self) -> Ledger:
         life, recording = self._life, self._recording
-        owner, category = self._by_lifetime()
+        labels = self._by_lifetime()
         self._end_lost_collectives()
-        blocks = self._with_names(owner, category)
+        blocks = self._with_names(*labels)
         if life.totals is not None:
             blocks = np.concatenate([blocks, self._unexplained(life.totals, blocks)], axis=1)
         size, born, died, layer, category, tensor, unsharded = map(_column, blocks[:, blocks[0] > 0])
@@ -97,10 +96,11 @@ class _Replay:
         backward = np.searchsorted(life.times, np.array(self._course.backward_starts, dtype=np.int64))
         following = np.searchsorted(backward, born, side="right")
         has_backward = following < len(backward)
+        next_backward = np.append(backward, 0)[following]
         forward_end = np.searchsorted(life.times, self._course.forward_end)
         kept = np.where(
             has_backward,
-            ((phase == IN_FORWARD) | (phase == IN_OTHER)) & (died >= np.append(backward, 0)[following]),
+            ((phase == IN_FORWARD) | (phase == IN_OTHER)) & (died >= next_backward),
             (phase == IN_FORWARD) & (self._survives | ((born < forward_end) & (died >= forward_end))),
         )
         # A backward's results that FSDP consumes are the unsharded gradients.
@@ -110,7 +110,8 @@ class _Replay:
         category = np.full(len(born), TEMPORARIES)
         category[role == COLLECTING] = COMMUNICATION
         category[kept] = ACTIVATIONS
-        category[self._stray] = OTHER
+        # A profiler's step may end between a forward and its backward.
+        category[self._stray & ~(kept & has_backward & (next_backward == life.end))] = OTHER
         category[sharing | (self._stray & (role == COLLECTING))] = COMMUNICATION
 
         # Without a label, the unit that frees a block is its owner: the one that allocates it may be prefetching.
@@ -148,7 +149,8 @@ class _Replay:
     def _with_names(self, owner: Ints, category: Ints) -> Ints:
         """The seven columns of the blocks, each named one divided into its pieces."""
         names = self._life.names
-        blocks, rows = [], []
+        blocks: list[int] = []
+        rows: list[int] = []
         unnamed = np.ones(len(owner), dtype=bool)
         layers, tensors = self._layers, self._tensors
         for block, pieces in names.items():

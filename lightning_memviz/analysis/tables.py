@@ -16,16 +16,52 @@ TIMELINE_MOMENTS = 1000  # per batch
 _TIMELINE_MOMENTS_IN_ALL = 200_000
 _PLAIN_TEXT_ROWS = 1_000_000  # past this, text columns are categorical, to save memory
 
-_BATCHES = (
-    "rank device trace stage epoch step batch_idx batch_size start_bytes peak_bytes end_bytes peak_phase peak_layer "
-    "global_step peak_reserved_bytes complete"
-).split()
-_HISTORY = (
-    "rank device stage step allocated_bytes reserved_bytes host_rss_bytes "
-    "worker_bytes max_allocated_bytes device_used_bytes batch seconds"
-).split()
+_BATCHES = [
+    "rank",
+    "device",
+    "trace",
+    "stage",
+    "epoch",
+    "step",
+    "batch_idx",
+    "batch_size",
+    "start_bytes",
+    "peak_bytes",
+    "end_bytes",
+    "peak_phase",
+    "peak_layer",
+    "global_step",
+    "peak_reserved_bytes",
+    "complete",
+]
+_HISTORY = [
+    "rank",
+    "device",
+    "stage",
+    "step",
+    "allocated_bytes",
+    "reserved_bytes",
+    "host_rss_bytes",
+    "worker_bytes",
+    "max_allocated_bytes",
+    "device_used_bytes",
+    "batch",
+    "seconds",
+]
 _COMPARISON = ("layer", "category", "a_bytes", "b_bytes", "delta_bytes")
-_NOT_INTEGER = "device stage peak_phase peak_layer complete seconds code location message layer category".split()
+_NOT_INTEGER = [
+    "device",
+    "stage",
+    "peak_phase",
+    "peak_layer",
+    "complete",
+    "seconds",
+    "code",
+    "location",
+    "message",
+    "layer",
+    "category",
+]
 
 
 def batches_table(job: Job) -> pd.DataFrame:
@@ -54,7 +90,8 @@ def comparison_table(comparison: Comparison) -> pd.DataFrame:
 def within_rows(job: Job, most: int) -> list[Batch]:
     """The batches whose rows fit in a table of about that length: the worst first, then each rank's worst."""
     leaders = sorted(job.worst_by_rank, key=lambda batch: (batch is not job.worst, -batch.held))
-    chosen, rows = set(), 0
+    chosen: set[Batch] = set()
+    rows = 0
     for batch in dict.fromkeys([*leaders, *job.batches]):
         rows += len(batch.ledger.size)
         if chosen and rows > most:

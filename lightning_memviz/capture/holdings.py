@@ -1,5 +1,7 @@
 """One search for growth: how many bytes each attribute holds just now."""
 
+from typing import Any
+
 from torch import Tensor
 
 from lightning_memviz.capture.clearing import clearing_of
@@ -30,7 +32,8 @@ def search(subject: Subject) -> Holdings:
         for step in path.lineage():
             if step.owner is not None:
                 by_framework = Clearing.EACH_EPOCH if id(step.owner) in managed else Clearing.NEVER
-                clearing = max(clearing, by_framework, clearing_of(type(step.owner), step.key))
+                kind: Any = type(step.owner)
+                clearing = max(clearing, by_framework, clearing_of(kind, step.key))
         # A dict may grow by its keys, so what lies under a key counts for the dict too.
         for step in path.lineage():
             before = found.get(name := str(step), Holding(0, 0, clearing))

@@ -9,7 +9,7 @@ import json
 import time
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,7 +27,8 @@ _SEQUENCES = (list, tuple, deque, set, frozenset)
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.FrameType)
 _NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _BARREN_PACKAGES = tuple(
-    f"{name}." for name in "lightning_memviz logging threading multiprocessing pandas matplotlib IPython".split()
+    f"{name}."
+    for name in ["lightning_memviz", "logging", "threading", "multiprocessing", "pandas", "matplotlib", "IPython"]
 )
 
 
@@ -128,7 +129,7 @@ class Walker:
                 self._follow(item, path, depth)
 
     def _enter(self, value: Any, path: Path, depth: int) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         base, dict_slot, slots = _shape_of(kind)
         if base is Tensor:
             self._found += 1
@@ -139,7 +140,7 @@ class Walker:
         if base is dict:
             self._mapping(value, path, depth)
         elif base in _SEQUENCES and base.__len__(value):
-            bounded = base is deque and deque.maxlen.__get__(value) is not None  # type: ignore[attr-defined]
+            bounded = base is deque and deque.maxlen.__get__(value) is not None
             self._collection(base.__len__(value), _iterator_of(base, value), path, depth, bounded=bounded)
         if dict_slot is not None:
             self._attributes(value, dict_slot.__get__(value), path, depth, is_module=base is nn.Module)
@@ -149,9 +150,9 @@ class Walker:
             except AttributeError:
                 continue
 
-    def _attributes(self, owner: Any, state: Mapping[str, Any], path: Path, depth: int, *, is_module: bool) -> None:
+    def _attributes(self, owner: Any, state: dict[str, Any], path: Path, depth: int, *, is_module: bool) -> None:
         internal = torch_private.MODULE_INTERNALS if is_module else ()
-        for name, value in list(dict.items(state)):  # type: ignore[arg-type]
+        for name, value in list(dict.items(state)):
             if type(value) not in _ATOMS and name not in internal and type(name) is str:
                 if name.startswith(torch_private.WRAPPER_STATE):
                     continue
@@ -215,7 +216,7 @@ def node_of(tensor: Tensor) -> Any:
 def _iterator_of(base: Any, value: Any) -> Callable[[bool], Iterator[Any]]:
     def iterate(backwards: bool) -> Iterator[Any]:
         if backwards and base is tuple:
-            return reversed(tuple.__getitem__(value, slice(-_PROBE, None)))
+            return iter(tuple.__getitem__(value, slice(-_PROBE, None)))
         if backwards and hasattr(base, "__reversed__"):
             return base.__reversed__(value)  # type: ignore[no-any-return]
         return base.__iter__(value)  # type: ignore[no-any-return]

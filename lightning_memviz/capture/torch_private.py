@@ -238,7 +238,8 @@ def version(tensor: Tensor) -> int:
 def saved_by(node: Any) -> list[Any]:
     """What an autograd node keeps for backward: a tensor, a hook's packed form, or None for each slot."""
     saved: list[Any] = []
-    for name in _saved_slots(type(node)):
+    kind: Any = type(node)
+    for name in _saved_slots(kind):
         try:
             raw = getattr(node, name)
             if hasattr(_C._autograd.SavedTensor, "data"):

@@ -27,7 +27,7 @@ class Tracer:
 
     def __init__(self, inventory: Inventory, unheard: Unheard | None, protect: Callable[[Hook], Hook]) -> None:
         self.inventory = inventory
-        self._protect = lambda hook: torch_private.never_compiled(protect(hook))
+        self._protect: Callable[[Hook], Hook] = lambda hook: torch_private.never_compiled(protect(hook))
         self.unheard = unheard
         self._session: Session | None = None
         self._marks: LayerMarks | None = None

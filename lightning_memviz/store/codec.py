@@ -58,7 +58,8 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, array):
         return value.tolist()
     if dataclasses.is_dataclass(value) or isinstance(value, tuple):
-        return {name: _to_json(getattr(value, name)) for name in _fields(type(value))}
+        record: Any = type(value)
+        return {name: _to_json(getattr(value, name)) for name in _fields(record)}
     if isinstance(value, list) and value and not isinstance(value[0], str):
         return [_to_json(item) for item in value]
     return value

@@ -136,7 +136,7 @@ def _read_object(stream: IO[bytes] | gzip.GzipFile) -> bytearray:
     data = bytearray(stream.read(MIB))
     if not data:
         raise MemvizError("the file is empty")
-    if data.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] not in (b"{", b"[", b""):
+    if bytes(data).lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] not in (b"{", b"[", b""):
         raise MemvizError("not a memviz capture or a torch.profiler trace")
     while chunk := stream.read(16 * MIB):
         data += chunk

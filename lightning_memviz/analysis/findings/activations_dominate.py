@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_memviz.analysis.book import Book, Ints
+from lightning_memviz.analysis.book import Book, Floats, Ints, Mask
 from lightning_memviz.analysis.findings.what_if import MIN_BYTES, Blocks, saving
 from lightning_memviz.analysis.job import Batch, Job
 from lightning_memviz.records import ACTIVATIONS, IN_BACKWARD, IN_FORWARD, TEMPORARIES, Finding
@@ -97,15 +97,18 @@ def _checkpointed(plan: _Plan, batch: Batch, book: Book) -> Blocks:
         results = made[left & ~saved] if (left & ~saved).any() else made[left]
         previous_output, previous_end = (results[-1] if len(results) else None), last
 
-        def again(moment: Ints, first: int = first, last: int = last, start: int = back_first) -> np.ndarray:
-            return start - 1 + (np.minimum(moment, last + 1) - first + 1) / (last - first + 3)
-
-        redone = made != previous_output
+        again = partial(_squeezed, first, last, back_first)
+        redone = (made != previous_output) | saved
         sizes.append(book.size[made[redone]])
         births.append(again(book.born[made[redone]]))
         deaths.append(np.where(saved, book.died[made], again(book.died[made]))[redone])
-        died[made[saved & redone]] = last + 0.5
+        died[made[saved]] = np.where(made[saved] == previous_output, back_first - 1, last + 0.5)
     return np.concatenate(sizes), np.concatenate(births), np.concatenate(deaths)
+
+
+def _squeezed(first: int, last: int, before: int, moments: Ints) -> Floats:
+    """Moments from ``first`` to ``last``, moved in their order into the instant before another."""
+    return (before - 1 + (np.minimum(moments, last + 1) - first + 1) / (last - first + 3)).astype(np.float64)
 
 
 def _segments_of_layers(plan: _Plan, layers: list[str]) -> Ints:
@@ -116,7 +119,7 @@ def _segments_of_layers(plan: _Plan, layers: list[str]) -> Ints:
     return np.array([segment_of.get(name, -1) for name in layers])
 
 
-def _extents(segment_at: Ints, chosen: np.ndarray) -> dict[int, tuple[int, int]]:
+def _extents(segment_at: Ints, chosen: Mask) -> dict[int, tuple[int, int]]:
     """The first and last chosen moment of each segment."""
     moments = np.flatnonzero(chosen & (segment_at >= 0))
     segments, first = np.unique(segment_at[moments], return_index=True)

@@ -1,0 +1,93 @@
+"""Large jobs: merging many ranks, large pages, and how our cost grows with the work."""
+
+import json
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import synthetic
+import workloads
+from browser import CHROMIUM, chromium
+from helpers import trainer
+
+from lightning_memviz import MemoryVizCallback
+from lightning_memviz.run.guard import Guard
+
+
+def merging():
+    print("\nMerging ranks of a 1,000-module model: all five tables and the page (target 30 s and 2 GiB at 1,024)")
+    capture = synthetic.one_rank(1000, "one")
+    for ranks in (256, 1024):
+        synthetic.write_job(capture, ranks, f"ranks{ranks}", readings=200)
+        command = [sys.executable, Path(__file__).with_name("merge.py"), f"ranks{ranks}"]
+        found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        each = found["seconds"] / ranks * 1000
+        print(
+            f"  {ranks:>5} ranks  {found['seconds']:5.1f} s ({each:.1f} ms a rank)  {found['gib']:.2f} GiB  {found['rows']:,} layer rows"
+        )
+
+
+def pages():
+    print("\nPages (target 5 MB, and 3 s until a click has been answered)")
+    synthetic.one_rank(10_000, "modules")
+    for title, folder in (("10,000 modules", "modules"), ("1,024 ranks", "ranks1024")):
+        path, ready = Path(folder, "report.html").absolute(), "no chromium"
+        if CHROMIUM:
+            with chromium() as browser:
+                page = browser.new_page(viewport={"width": 1600, "height": 900})
+                started = time.perf_counter()
+                page.goto(path.as_uri())
+                page.click("#group [value=layer]")
+                page.wait_for_selector("#group [value=layer][aria-pressed=true]")
+                ready = f"{time.perf_counter() - started:.1f} s"
+        print(f"  {title:<15} {path.stat().st_size / 1e6:.1f} MB  {ready}")
+
+
+def our_cost(modules=150, steps=3, accumulate=1, length=0):
+    """Seconds spent in our own code, and then in another run the most bytes that Python and NumPy held."""
+
+    def fit():
+        model, loader = workloads.tiny_modules(max(length, steps * accumulate), modules)
+        runner = trainer(MemoryVizCallback(trace_steps=steps, verbose=False), accumulate_grad_batches=accumulate)
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        runner.fit(model, loader)
+        return tracemalloc.get_traced_memory()[1] - before
+
+    spent, run = [], Guard.run
+
+    def timed(*args):
+        started = time.perf_counter()
+        run(*args)
+        spent.append(time.perf_counter() - started)
+
+    Guard.run = timed
+    fit()
+    Guard.run = run
+    tracemalloc.start()
+    held = fit()
+    tracemalloc.stop()
+    return sum(spent), held
+
+
+def growth():
+    print("\nOur time and memory at ten times the work (target 10x at most)")
+    our_cost()
+    for name, small, others in (
+        ("modules", 300, {}),
+        ("steps", 3, {}),
+        ("accumulate", 1, {}),
+        ("length", 500, {"modules": 6}),
+    ):
+        (time_a, held_a), (time_b, held_b) = (our_cost(**{name: n}, **others) for n in (small, 10 * small))
+        print(
+            f"  {name:<11} {small:>4} to {10 * small:<5} time {time_b / time_a:4.1f}x  memory {held_b / held_a:4.1f}x"
+        )
+
+
+def main():
+    merging()
+    pages()
+    growth()
