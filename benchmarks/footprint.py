@@ -58,9 +58,7 @@ def main():
     )
     print("\ndistilgpt2, five steps, default arguments, imports and both reports included")
     print(f"  our time {ours[0]:.2f} s (target 3 s)")
-    print(
-        f"  host memory {ours[1] - plain[1]:+.0f} MiB at the peak, {ours[2] - plain[2]:+.0f} MiB at the end (target 100)"
-    )
+    print(f"  host memory {ours[1] - plain[1]:+.0f} MiB at the peak, {ours[2] - plain[2]:+.0f} at the end (target 100)")
     print("\nStart-up, with the interpreter's (target 0.3 s)")
     print(f"  import lightning_memviz  {seconds(sys.executable, '-c', 'import lightning_memviz'):.3f} s")
     print(f"  lightning-memviz --help  {seconds(Path(sys.executable).with_name('lightning-memviz'), '--help'):.3f} s")

@@ -14,53 +14,57 @@ from peers import MemTrackerPeer, ProfilerPeer
 
 from lightning_memviz import MemoryVizCallback
 
-tracing = partial(MemoryVizCallback, trace_steps=10**6, verbose=False)
-watching = partial(MemoryVizCallback, verbose=False)
 
+class Switch(Callback):
+    """Swaps the tool for an empty callback and back, every `block` batches of one run, so both meet the same noise.
 
-class Clock(Callback):
-    """First in the list, it times all from one batch's start to the next's, so every callback's work is in."""
+    It is first in the list, and times from one batch's start to the next's: every callback's work is in.
+    """
 
-    def __init__(self):
+    def __init__(self, tool, skip, block):
+        self.pair, self.skip, self.block = (tool, Callback()), skip, block
         self.starts = []
 
-    def on_train_batch_start(self, *args):
-        self.starts.append(time.perf_counter())
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx >= self.skip and not (batch_idx - self.skip) % self.block:
+            trainer.callbacks[1] = self.pair[len(self.starts) % 2]
+            self.starts.append(time.perf_counter())
+
+    def seconds_a_batch(self):
+        blocks = [later - earlier for earlier, later in zip(self.starts, self.starts[1:], strict=False)]
+        return [statistics.mean(blocks[turn::2]) / self.block for turn in (0, 1)]
 
 
-def seconds_a_batch(workload, tool, skip, count, **options):
-    clock = Clock()
-    trainer(clock, tool(), logger=CSVLogger("logs"), **options).fit(*workload(skip + count + 1))
-    return (clock.starts[-1] - clock.starts[skip]) / count
-
-
-def compare(title, workload, tools, skip, count):
-    """Each run of a tool lies between two plain ones. `tools` gives each tool with its number of runs."""
-    print(f"\n{title}")
-    for name, (tool, runs) in tools.items():
-        plain, ratios = [seconds_a_batch(workload, Callback, skip, count)], []
-        for _ in range(runs):
-            timed = seconds_a_batch(workload, tool, skip, count if runs > 1 else min(count, 2))
-            plain.append(seconds_a_batch(workload, Callback, skip, count))
-            ratios.append(timed / statistics.mean(plain[-2:]))
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {runs} runs"
-        step = statistics.median(plain) * 1000
-        print(
-            f"  {name:<20}{statistics.median(ratios):8.3f}x  ({spread}; a plain batch takes {step:.2f} ms)", flush=True
-        )
+def measure(name, tool, workload, *, runs, turns, block=1, skip=1):
+    found = []
+    for _ in range(runs):
+        switch = Switch(callback := tool(), skip, block)
+        trainer(switch, callback, logger=CSVLogger("logs")).fit(*workload(skip + 2 * turns * block + 1))
+        found.append(switch.seconds_a_batch())
+    ratios = [with_tool / plain for with_tool, plain in found]
+    plain = statistics.median(plain for _, plain in found) * 1000
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f} in {runs} runs; a plain batch takes {plain:.2f} ms"
+    print(f"  {name:<20}{statistics.median(ratios):8.3f}x  ({spread})", flush=True)
 
 
 def main():
     with_peers = "--alone" not in sys.argv
-
-    def tools(ours, runs, **peers):
-        return {"lightning_memviz": (ours, runs), **(peers if with_peers else {})}
-
-    stats = {"DeviceStatsMonitor": (partial(DeviceStatsMonitor, cpu_stats=True), 3)}
-    for title, workload, runs, count, peer_runs in (
-        ("Traced batch, small Llama (target 1.10x)", workloads.small_llama, 11, 4, 3),
-        ("Traced batch, 750 tiny modules (target 6x, then towards 3x)", workloads.tiny_modules, 11, 15, 1),
+    tracing = partial(MemoryVizCallback, trace_steps=10**6, verbose=False)
+    monitor = partial(DeviceStatsMonitor, cpu_stats=True)
+    for title, workload, turns, peer_turns in (
+        ("Traced batch, small Llama (target 1.10x)", workloads.small_llama, 8, 4),
+        ("Traced batch, 750 tiny modules (target 6x, then towards 3x)", workloads.tiny_modules, 15, 1),
     ):
-        peers = {"MemTracker": (MemTrackerPeer, peer_runs), "torch.profiler": (ProfilerPeer, peer_runs), **stats}
-        compare(title, workload, tools(tracing, runs, **peers), 1, count)
-    compare("Untraced batch, two layers (target 1.03x)", workloads.two_layers, tools(watching, 31, **stats), 4, 1500)
+        print(f"\n{title}")
+        measure("lightning_memviz", tracing, workload, runs=7, turns=turns)
+        if with_peers:
+            measure("MemTracker", MemTrackerPeer, workload, runs=1, turns=peer_turns)
+            measure("torch.profiler", ProfilerPeer, workload, runs=1, turns=peer_turns)
+            measure("DeviceStatsMonitor", monitor, workload, runs=3, turns=turns)
+
+    print("\nUntraced batch, two layers, default arguments (target 1.03x)")
+    untraced = partial(measure, workload=workloads.two_layers, turns=40, block=25, skip=4)
+    untraced("lightning_memviz", partial(MemoryVizCallback, verbose=False), runs=15)
+    if with_peers:
+        untraced("DeviceStatsMonitor", monitor, runs=5)
+        untraced("an empty callback", Callback, runs=5)

@@ -23,10 +23,9 @@ def merging():
         synthetic.write_job(capture, ranks, f"ranks{ranks}", readings=200)
         command = [sys.executable, Path(__file__).with_name("merge.py"), f"ranks{ranks}"]
         found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-        each = found["seconds"] / ranks * 1000
-        print(
-            f"  {ranks:>5} ranks  {found['seconds']:5.1f} s ({each:.1f} ms a rank)  {found['gib']:.2f} GiB  {found['rows']:,} layer rows"
-        )
+        seconds, gib, rows = found["seconds"], found["gib"], found["rows"]
+        each = seconds / ranks * 1000
+        print(f"  {ranks:>5} ranks  {seconds:5.1f} s ({each:.1f} ms a rank)  {gib:.2f} GiB  {rows:,} layer rows")
 
 
 def pages():

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 from typing_extensions import override
@@ -66,7 +66,6 @@ class MemoryVizCallback(_Callback):
         self._handoff = Handoff()
         self._recorder: Recorder | None = None
         self._owners: tuple[weakref.ref[Any], weakref.ref[Any]] | None = None  # the run's Trainer and model
-        self._update_mark: int | None = None
 
     @property
     def dirpath(self) -> str | None:
@@ -110,24 +109,33 @@ class MemoryVizCallback(_Callback):
         self._tell(self._join, trainer)
 
     @override
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._tell(Recorder.epoch_start)
+
+    @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._tell(self._start_batch, trainer, batch, batch_idx, TRAIN)
+        if (recorder := self._recorder) and recorder.subject:  # as _tell, less one call for each batch
+            recorder.guard.run(recorder.batch_start, TRAIN, batch, batch_idx)
 
     @override
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        self._mark(IN_BACKWARD)
+        if self._recorder and self._recorder.tracer:
+            _mark(self._recorder, IN_BACKWARD)
 
     @override
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        self._mark(IN_OTHER)
+        if self._recorder and self._recorder.tracer:
+            _mark(self._recorder, IN_OTHER)
 
     @override
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._mark(IN_OPTIMIZER)
+        if self._recorder and self._recorder.tracer:
+            _mark(self._recorder, IN_OPTIMIZER)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._tell(self._end_training_batch, batch, outputs, batch_idx)
+        if (recorder := self._recorder) and recorder.subject:
+            recorder.guard.run(recorder.batch_end, batch, outputs, batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -140,12 +148,12 @@ class MemoryVizCallback(_Callback):
     def _on_evaluation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._tell(self._start_batch, trainer, batch, batch_idx, trainer.state.stage.value)
+        self._tell(Recorder.batch_start, trainer.state.stage.value, batch, batch_idx)
 
     def _on_evaluation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._tell(Recorder.batch_end, batch, outputs, False, batch_idx)
+        self._tell(Recorder.batch_end, batch, outputs, batch_idx)
 
     def _on_evaluation_end(self, trainer: Any, pl_module: Any) -> None:
         self._tell(Recorder.epoch_edge, None if trainer.sanity_checking else trainer.state.stage.value)
@@ -174,10 +182,6 @@ class MemoryVizCallback(_Callback):
         if recorder and recorder.subject:
             recorder.guard.run(action, recorder, *args)
 
-    def _mark(self, phase: int) -> None:
-        if self._recorder and self._recorder.tracer:
-            _tell_uncompiled(self, Recorder.mark, phase)  # manual optimization calls these hooks from training_step
-
     def _attach(self, recorder: Recorder, trainer: Any, is_new: bool) -> None:
         subject = TrainerSubject(trainer)
         recorder.attach(subject, trainer.log_every_n_steps)
@@ -193,16 +197,6 @@ class MemoryVizCallback(_Callback):
             with recorder.guard.attempt("tell the parent process where the files are"):
                 self._handoff.leave(str(recorder.archive.folder))
 
-    def _start_batch(self, recorder: Recorder, trainer: Any, batch: Any, batch_idx: int, stage: str) -> None:
-        subject = cast(TrainerSubject, recorder.subject)
-        self._update_mark = subject.update_mark() if stage == TRAIN else None
-        where = (trainer.current_epoch, trainer.global_step, batch_idx)
-        recorder.batch_start(stage, batch, where, subject.is_last_of_step)
-
-    def _end_training_batch(self, recorder: Recorder, batch: Any, outputs: Any, batch_idx: int) -> None:
-        mark = cast(TrainerSubject, recorder.subject).update_mark()
-        recorder.batch_end(batch, outputs, mark is None or mark != self._update_mark, batch_idx)
-
     def _let_go_of_model(self) -> None:
         """Lightning gives every callback two of the model's bound methods, and users keep ours for its profile."""
         for name in ("log", "log_dict"):
@@ -212,4 +206,6 @@ class MemoryVizCallback(_Callback):
         return None if self._handoff.in_worker else self._handoff.pick_up()
 
 
-_tell_uncompiled = never_compiled(MemoryVizCallback._tell)
+@never_compiled  # manual optimization calls its hooks from inside training_step
+def _mark(recorder: Recorder, phase: int) -> None:
+    recorder.guard.run(recorder.mark, phase)

@@ -25,6 +25,7 @@ class TrainerSubject(Subject):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.hook_optimizers = not trainer.lightning_module.automatic_optimization
+        self._mark: int | None = None
 
     @property
     @override
@@ -108,18 +109,22 @@ class TrainerSubject(Subject):
         """The step that ``self.log`` uses."""
         return int(getattr(self._trainer.fit_loop.epoch_loop, "_batches_that_stepped", self._trainer.global_step))
 
+    @override
+    def progress(self) -> tuple[int, int]:
+        return self._trainer.current_epoch, self._trainer.global_step
+
+    @override
     def is_last_of_step(self) -> bool | None:
-        """None under manual optimization, where only the user's code knows."""
         return None if self.hook_optimizers else not self._trainer.fit_loop._should_accumulate()
 
-    def update_mark(self) -> int | None:
-        """A number that changes with each update, or None where there is no optimizer to observe.
+    @override
+    def has_updated(self) -> bool:
+        before, self._mark = self._mark, self._update_mark() if self.hook_optimizers else self._trainer.global_step
+        return self._mark is None or self._mark != before
 
-        Lightning does not count the steps of raw optimizers, so some parameters' version counters are added.
-        """
+    def _update_mark(self) -> int | None:
+        """Lightning does not count the steps of raw optimizers, so some parameters' version counters are added."""
         mark: int = self._trainer.global_step
-        if not self.hook_optimizers:
-            return mark
         groups = [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
         for parameters in groups:
             mark += sum(map(torch_private.version, parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1]))

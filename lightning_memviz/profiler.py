@@ -111,18 +111,18 @@ class MemoryProfiler:
         self._start_step(recorder)
 
     def _start_step(self, recorder: Recorder) -> None:
-        recorder.batch_start(TRAIN, None, (None, None, recorder.schedule.step), lambda: True)
+        recorder.batch_start(TRAIN, None, recorder.schedule.step)
 
     def _next_step(self, recorder: Recorder) -> None:
-        recorder.batch_end(None, None, True)
+        recorder.batch_end(None, None)
         self._start_step(recorder)
 
     def _end(self, recorder: Recorder, exception: BaseException | None) -> None:
         if exception is not None:
             recorder.fail(exception)
             return
-        if recorder.tracer and recorder.tracer.first_call:  # the model has run since the last step()
-            recorder.batch_end(None, None, True)
+        if recorder.tracer and recorder.tracer.first_call is not None:  # the model has run since the last step()
+            recorder.batch_end(None, None)
         recorder.finish()
 
 

@@ -58,7 +58,7 @@ def test_private_torch_names_are_in_one_file():
         return name.startswith("_") and not name.endswith("__")
 
     files = [file for file in FILES if room_of(file) in KNOW_TORCH and file.name != "torch_private.py"]
-    not_torchs = {"_replace", "_getframe", "_should_accumulate", "_tell"}
+    not_torchs = {"_replace", "_getframe", "_should_accumulate"}
     for file in files:
         assert not [
             name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))

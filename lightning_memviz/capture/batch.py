@@ -3,56 +3,69 @@
 import dataclasses
 from collections import UserDict
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 _MAX_ITEMS = 32
 _MAX_DEPTH = 4
+_SEQUENCES = (list, tuple)
 
 
-class Glance(NamedTuple):
-    shapes: list[tuple[Any, tuple[int, ...]]]  # each tensor's key or position, and its shape
-    elements: int
-    size: int | None  # the first tensor's first dimension, or the length of a list of strings
-
-    def describe(self) -> str:
-        return ", ".join(
-            f"{key}: {list(shape)}" if type(key) is str else str(list(shape)) for key, shape in self.shapes
-        )
+Shapes = list[tuple[Any, Any]]  # each tensor's key or position with its shape, or a list of strings' with its length
 
 
-def glance(batch: Any) -> Glance:
-    shapes: list[tuple[Any, Any]] = []
-    texts: list[int] = []
-    _collect(batch, None, _MAX_DEPTH, shapes, texts)
-    elements, size = 0, None
-    for _, shape in shapes:
-        elements += shape.numel()
-        if size is None and shape:
-            size = shape[0]
-    return Glance(shapes, elements, texts[0] if size is None and texts else size)
+def glance(batch: Any) -> tuple[Shapes, int]:
+    """The shapes, and the number of elements in all."""
+    shapes: Shapes = []
+    if type(batch) is list and len(batch) < _MAX_ITEMS:  # the usual batch, without a call for each item
+        elements = 0
+        for item in batch:
+            if type(item) is not Tensor or item.is_nested:
+                shapes.clear()
+                break
+            shapes.append((None, item.shape))
+            elements += item.numel()
+        else:
+            return shapes, elements
+    return shapes, _collect(batch, None, _MAX_DEPTH, shapes)
 
 
-def _collect(value: Any, key: Any, depth: int, shapes: list[tuple[Any, Any]], texts: list[int]) -> None:
-    if isinstance(value, Tensor):
-        try:  # noqa: SIM105 - a context manager would double the cost
-            shapes.append((key, value.shape))
-        except RuntimeError:  # a nested tensor has none
-            pass
-        return
-    if not depth or len(shapes) >= _MAX_ITEMS:
-        return
+def size_of(shapes: Shapes) -> int | None:
+    """The first tensor's first dimension, or else the length of a list of strings."""
+    sizes = [shape[0] for _, shape in shapes if type(shape) is not int and shape]
+    return next(iter(sizes or [shape for _, shape in shapes if type(shape) is int]), None)
+
+
+def describe(shapes: Shapes) -> str:
+    texts = ((key, f"{shape} strings" if type(shape) is int else str(list(shape))) for key, shape in shapes)
+    return ", ".join(f"{key}: {text}" if type(key) is str else text for key, text in texts)
+
+
+def _collect(value: Any, key: Any, depth: int, shapes: Shapes) -> int:
+    kind = type(value)
     items: Any
-    if isinstance(value, (list, tuple)):
-        if value and isinstance(value[0], str):
-            texts.append(len(value))
+    if issubclass(kind, _SEQUENCES):
+        if value and type(value[0]) is str:
+            shapes.append((key, len(value)))
         items = enumerate(value)
-    elif isinstance(value, (dict, UserDict)):
+    elif issubclass(kind, Tensor):
+        if value.is_nested:  # it has no shape
+            return 0
+        shapes.append((key, shape := value.shape))
+        return int(shape.numel())
+    elif issubclass(kind, dict) or isinstance(value, UserDict):
         items = value.items()
-    elif dataclasses.is_dataclass(value):
-        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    elif dataclasses.is_dataclass(kind):
+        items = _fields(value)
     else:
-        return
-    for name, item in islice(items, _MAX_ITEMS):
-        _collect(item, name, depth - 1, shapes, texts)
+        return 0
+    elements = 0
+    if depth and len(shapes) < _MAX_ITEMS:
+        for name, item in islice(items, _MAX_ITEMS):
+            elements += _collect(item, name, depth - 1, shapes)
+    return elements
+
+
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]

@@ -16,7 +16,7 @@ from lightning_memviz.events import Piece
 from lightning_memviz.records import COMMUNICATION, HOST
 
 PADDING = "padding"
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
 
 
 class Part(NamedTuple):
@@ -32,18 +32,22 @@ class Deaths:
     """Notes when storages die, through weak references. The host allocator is silent about older blocks."""
 
     def __init__(self) -> None:
-        self.log: list[tuple[int, str, int]] = []
-        self._watched: dict[tuple[str, int], Any] = {}
+        self._watched: list[Any] = []  # three entries a storage: the reference, the device and the address
+        self._log: list[tuple[int, int]] = []
+        self._note = partial(_note, self._log)
 
     def watch(self, storage: Any, device: str, address: int) -> None:
-        self._watched[device, address] = weakref.ref(storage, partial(_note, self.log, device, address))
+        self._watched += (weakref.ref(storage, self._note), device, address)
 
-    def stop(self) -> None:
-        self._watched.clear()
+    def stop(self) -> list[tuple[int, str, int]]:
+        """The time, device and address of each death."""
+        watched, self._watched = self._watched, []
+        place = dict(zip(map(id, watched[::3]), range(0, len(watched), 3), strict=True))
+        return [(time, watched[place[key] + 1], watched[place[key] + 2]) for time, key in self._log if key in place]
 
 
-def _note(log: list[tuple[int, str, int]], device: str, address: int, reference: Any) -> None:
-    log.append((now(), device, address))
+def _note(log: list[tuple[int, int]], reference: Any) -> None:
+    log.append((now(), id(reference)))
 
 
 @dataclass
@@ -78,20 +82,24 @@ class Census:
 
         What is left of the storage in the end goes to its first name, or is padding of the unit ``padding_of``.
         """
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+        if type(tensor) not in _PLAIN or tensor.layout is not _STRIDED:
             inner = torch_private.inner_tensors(tensor)
             if inner is not None:
                 if torch_private.is_dtensor(tensor):
                     unsharded = tensor.numel() * tensor.element_size()
-                return sum(
-                    self.claim(each, layer, category, name, unsharded=unsharded, padding_of=padding_of, whole=whole)
-                    for each in inner
-                )
+                size = 0
+                for each in inner:  # a generator here would slow every call, by making closure cells
+                    size += self.claim(
+                        each, layer, category, name, unsharded=unsharded, padding_of=padding_of, whole=whole
+                    )
+                return size
         try:
             storage = tensor.untyped_storage()
             capacity = storage.nbytes()
             address = storage.data_ptr() if capacity else 0
-            size = capacity if whole else min(tensor.nbytes, capacity)
+            size = capacity if whole else tensor.nbytes
+            if size > capacity:  # expanded
+                size = capacity
         except RuntimeError:  # opaque, as XLA's and oneDNN's are
             storage, address = None, -id(tensor)
             size = capacity = tensor.numel() * tensor.element_size()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_memviz.capture import strategies, torch_private
 from lightning_memviz.capture.census import Census, Deaths
 from lightning_memviz.capture.layers import Layers
-from lightning_memviz.capture.reachable import Path, Walker, node_of
+from lightning_memviz.capture.reachable import Path, Walker, has_objects, node_of
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.subject import Subject
 from lightning_memviz.events import RESULT, Piece
@@ -121,18 +121,18 @@ class Inventory:
                     continue
                 shard = shards.get(id(parameter))
                 _, layer, name = plain.get(id(parameter), (None, "", ""))
+                prefix = f"{name}." if name else ""
                 for key, value in state.items():
-                    # LBFGS keeps lists of tensors.
-                    for tensor in value if isinstance(value, list | tuple) else (value,):
-                        if not isinstance(tensor, Tensor):
-                            continue
+                    for tensor in (value,) if type(value) is Tensor else _tensors_in(value):
                         if shard:
                             _claim_shard(census, tensor, shard, OPTIMIZER, f".{key}")
                         else:
-                            census.claim(tensor, layer, OPTIMIZER, f"{name}.{key}" if name else str(key))
+                            census.claim(tensor, layer, OPTIMIZER, f"{prefix}{key}")
 
     def _claim_kept(self, census: Census, on_kept: OnKept | None, *, in_step: bool) -> None:
-        roots = [(self._path_of(layer), module) for layer, module in self.layers.modules]
+        # Most modules have no attribute that could hold a tensor.
+        modules = self.layers.modules
+        roots = [(self._path_of(layer), module) for layer, module in modules if has_objects(module)]
         outside = self.subject.roots()
         roots += [(Path(None, root.name), root.value) for root in outside]
         loaders = {root.name for root in outside if root.framework or root.variable}
@@ -152,7 +152,7 @@ class Inventory:
                 on_kept(path, tensor, size, in_graph)
 
         walker = Walker(visit, skip=[*self.subject.optimizers(), *self._optimizers(), *self.subject.barren()])
-        walker.walk(roots)
+        walker.walk(roots, (module for _, module in modules))
         self.unfinished = walker.unfinished
 
     def _path_of(self, layer: str) -> Path:
@@ -196,6 +196,11 @@ def _claim_all(census: Census, value: Any, category: int) -> None:
 
     if value is not None:
         Walker(visit, graphs=category == RESULT).walk([(Path(None, ""), value)])
+
+
+def _tensors_in(state: Any) -> list[Tensor]:
+    """LBFGS keeps lists of tensors."""
+    return [each for each in (state if isinstance(state, list | tuple) else [state]) if isinstance(each, Tensor)]
 
 
 def _is_leaf(tensor: Tensor) -> bool:

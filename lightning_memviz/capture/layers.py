@@ -5,6 +5,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memviz.capture import torch_private
 
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_PARALLEL = (DistributedDataParallel, nn.DataParallel)
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -46,10 +48,10 @@ class Layers:
         children = torch_private.children(module)
 
         if not compiled:
-            if torch_private.is_compiled_in_place(module) or _has_compiled(module, _STEPS if not name else ()):
+            if torch_private.is_compiled_in_place(module) or (not name and _has_compiled(module, _STEPS)):
                 compiled = True
                 self._mark_compiled(hooked_ancestor)
-            elif not isinstance(module, nn.ModuleList | nn.ModuleDict):  # which are never called
+            elif not isinstance(module, _CONTAINERS):  # which are never called
                 hooked_ancestor = name
         if compiled:
             self._unhookable.add(id(module))
@@ -59,7 +61,7 @@ class Layers:
         if not children:
             return
 
-        parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
+        parallel = isinstance(module, _PARALLEL)
         if isinstance(module, nn.DataParallel):
             self.replicated.append(name)
         elif parallel or torch_private.fsdp1_is_wrapper(module):

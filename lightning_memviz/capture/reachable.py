@@ -88,13 +88,15 @@ class Walker:
         self._large: deque[tuple[Iterable[Any], Path, int]] = deque()
         self.unfinished: list[Path] = []
 
-    def walk(self, roots: Iterable[tuple[Path, Any]]) -> None:
+    def walk(self, roots: Iterable[tuple[Path, Any]], modules_of_model: Iterable[Any] = ()) -> None:
         """Each root is reached only under its own name. Large containers come last, so as to starve nothing else."""
         fresh = []
+        modules = {id(each): each for each in modules_of_model}
         for path, value in roots:
-            if id(value) not in self._seen:
+            if id(value) not in self._seen and (id(value) not in modules or path.layer is not None):
                 self._seen[id(value)] = value
                 fresh.append((path, value))
+        self._seen.update(modules)
         for path, value in fresh:
             self._until_deadline(path, self._enter, value, path, 0)
         while self._large:
@@ -204,6 +206,11 @@ class Walker:
                     if issubclass(type(inner), Tensor):
                         self._visit(inner, path, True)
             pending.extend(following for following, _ in node.next_functions)
+
+
+def has_objects(module: nn.Module) -> bool:
+    state = vars(module)
+    return not _ATOMS.issuperset(map(type, map(state.get, state.keys() - torch_private.MODULE_INTERNALS)))
 
 
 def node_of(tensor: Tensor) -> Any:

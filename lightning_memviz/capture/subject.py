@@ -42,6 +42,18 @@ class Subject(ABC):
     @abstractmethod
     def roots(self) -> list[Root]: ...
 
+    def progress(self) -> tuple[int | None, int | None]:
+        """The epoch and the framework's own count of steps."""
+        return None, None
+
+    def is_last_of_step(self) -> bool | None:
+        """Whether the batch that is about to run ends a step, or None if that cannot be known."""
+        return True
+
+    def has_updated(self) -> bool:
+        """Since this was last asked. Where there is no optimizer to observe, each batch counts as an update."""
+        return True
+
     def barren(self) -> list[Any]:
         """Objects that are not worth searching."""
         return []

@@ -354,9 +354,11 @@ class ShardedUnit(NamedTuple):
     shared: list[Tensor]  # collective buffers, which belong to no unit in particular
 
 
+def is_fsdp2(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def fsdp2_units(module: nn.Module) -> Iterator[ShardedUnit]:
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return
     state = type(module)._get_fsdp_state(module)  # type: ignore[attr-defined]
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     for group in filter(None, groups):

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from lightning_memviz.capture import counters, torch_private
 from lightning_memviz.capture.allocator import Clock, Session, Unheard, now
-from lightning_memviz.capture.batch import Glance, glance
+from lightning_memviz.capture.batch import Shapes, glance
 from lightning_memviz.capture.census import Deaths
 from lightning_memviz.capture.inventory import Held, Inventory
 from lightning_memviz.capture.marks import LayerMarks
@@ -36,7 +36,7 @@ class Tracer:
         self._sightings: list[Sighting] = []
         self._deaths = Deaths()
         self._optimizer_started = 0
-        self.first_call: Glance | None = None  # where the front end never sees the batch
+        self.first_call: Shapes | None = None  # where the front end never sees the batch
         self._start_totals: dict[str, int] = {}
         self._buckets = next(filter(None, (strategy.buckets() for strategy in inventory.strategies)), None)
 
@@ -86,6 +86,7 @@ class Tracer:
     def stop(self, batch: Any, results: Any) -> Recording:
         clock, end = self._clock, now()
         clock.calibrate()
+        deaths = self._deaths.stop()
         self.release()
         self._sightings.append(Sighting(end, self.inventory.everything(batch, [results])))
         recording = Recording(
@@ -94,7 +95,7 @@ class Tracer:
             layers=self.inventory.layers.names,
             measured=set(),
             sightings=[Sighting(clock(time), held) for time, held in self._sightings],
-            deaths=[(clock(time), device, address) for time, device, address in self._deaths.log if time < end],
+            deaths=[(clock(time), device, address) for time, device, address in deaths if time < end],
             start_totals=self._start_totals,
             units=self.inventory.units(),
             buckets=self._buckets,
@@ -131,7 +132,7 @@ class Tracer:
         self._sightings.append(Sighting(now(), held))
 
     def _sight_inputs(self, arguments: Any) -> None:
-        self.first_call = self.first_call or glance(arguments)
+        self.first_call = self.first_call or glance(arguments)[0]
         self._sight(self.inventory.inputs(arguments, self._deaths))
 
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -1,8 +1,10 @@
 """One run on one rank. A front end says what is happening, through ``guard.run``, and the recorder does the rest."""
 
+import contextlib
+import gc
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -11,7 +13,7 @@ from lightning_memviz.analysis.replay import replay
 from lightning_memviz.analysis.retention import trace_to_drop
 from lightning_memviz.capture import counters, failure
 from lightning_memviz.capture.allocator import Unheard, Unsupported
-from lightning_memviz.capture.batch import Glance, glance
+from lightning_memviz.capture.batch import Shapes, describe, glance, size_of
 from lightning_memviz.capture.exchange import LAST_ROUND
 from lightning_memviz.capture.inventory import Inventory
 from lightning_memviz.capture.subject import Subject
@@ -32,14 +34,17 @@ from lightning_memviz.run.watch import SEARCH_EVERY, Watch
 FIRST_WAIT_SECONDS, LAST_WAIT_SECONDS, FAILURE_WAIT_SECONDS = 5.0, 20.0, 2.0
 _MAX_NOTES = 32
 
-Where = tuple[int | None, int | None, int | None]  # epoch, global step and batch index
 
-
-class _Current(NamedTuple):
-    stage: str
-    where: Where
-    glance: Glance
-    decision: Decision
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Our many short-lived objects would set off collections that the run would not have had."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Recorder:
@@ -54,7 +59,13 @@ class Recorder:
         self.points = Points(self.capture)
         self.subject: Subject | None = None
         self.tracer: Tracer | None = None
-        self._current: _Current | None = None
+        # The batch that is running:
+        self._stage = ""  # none
+        self._batch_idx: int | None = None
+        self._shapes: Shapes = []
+        self._decision = Decision.TRACE
+        self._progress: tuple[int | None, int | None] = (None, None)
+
         self._watch_every = DEFAULT_WATCH_STEPS
         self._unsupported: Unsupported | None = None
         self._traced = self._round = 0
@@ -71,19 +82,13 @@ class Recorder:
         self._round += 2
         self.capture.finished = False
 
-    def batch_start(self, stage: str, batch: Any, where: Where, is_last: Callable[[], bool | None]) -> None:
+    def batch_start(self, stage: str, batch: Any, batch_idx: int) -> None:
         if self.tracer:
             self.drop_batch()
-        seen = glance(batch)
-        decision = self.schedule.decide(stage, seen.elements, is_last)
-        self._current = _Current(stage, where, seen, decision)
-        if decision is Decision.WATCH or not self.subject:
-            return
-        unheard: Unheard | None = self._unsupported
-        if rival := self.subject.rival_profiler():
-            unheard = Unheard(f"{rival} was in use, and torch allows one profiler at a time")
-        self.tracer = Tracer(Inventory(self.subject), unheard, self.guard.protect)
-        self.tracer.start(batch)
+        self._stage, self._batch_idx = stage, batch_idx
+        self._shapes, elements = glance(batch)
+        if self.subject and (decision := self.schedule.decide(stage, elements, self.subject)):
+            self._start_trace(self.subject, batch, decision)
 
     def mark(self, phase: int) -> None:
         if self.tracer:
@@ -91,17 +96,21 @@ class Recorder:
                 self.tracer.sight_gradients()
             self.tracer.mark(phase)
 
-    def batch_end(self, batch: Any, results: Any, updated: bool, batch_idx: int | None = None) -> None:
-        current, subject, schedule = self._current, self.subject, self.schedule
-        if not current or not subject:
+    def batch_end(self, batch: Any, results: Any, batch_idx: int | None = None) -> None:
+        stage, subject, schedule = self._stage, self.subject, self.schedule
+        if not stage or not subject:
             return
-        if self.tracer and (updated or current.decision is Decision.TRACE):
-            if batch is not None:  # with `dataloader_iter`, the batch is known only now
-                current = current._replace(where=(*current.where[:2], batch_idx), glance=glance(batch))
-            self._keep_trace(self.tracer, current, batch, results, complete=True)
-        self.drop_batch()
+        updated = stage == TRAIN and subject.has_updated()
+        if self.tracer:
+            with _collector_paused():
+                if batch is not None:  # with `dataloader_iter`, the batch is known only now
+                    self._batch_idx, self._shapes = batch_idx, glance(batch)[0]
+                if updated or self._decision is Decision.TRACE:
+                    self._keep_trace(self.tracer, batch, results, complete=True)
+                self.drop_batch()
+        self._stage = ""
 
-        stage, step = current.stage, schedule.step
+        step = schedule.step
         step_ended = schedule.finish_batch(stage, updated)
         count = schedule.batches[stage]
         if not count % SEARCH_EVERY:
@@ -118,9 +127,13 @@ class Recorder:
 
     def drop_batch(self) -> None:
         """The batch is over, whether or not we were told of its end."""
-        tracer, self.tracer, self._current = self.tracer, None, None
+        tracer, self.tracer, self._stage = self.tracer, None, ""
         if tracer:
             tracer.release()
+
+    def epoch_start(self) -> None:
+        if self.subject:
+            self.subject.has_updated()  # a resume or a callback may have changed the weights since
 
     def epoch_edge(self, ended: str | None) -> None:
         self.drop_batch()
@@ -144,18 +157,18 @@ class Recorder:
         self._detach()
 
     def fail(self, exception: BaseException) -> None:
-        subject, current = self.subject, self._current
+        subject = self.subject
         if not subject:
             return
         self.archive.join(0)
-        position = self._position(current, self.tracer) if current else None
-        shapes = (self.tracer and self.tracer.first_call) or (current and current.glance)
+        position = self._position(subject.progress()) if self._stage else None
+        shapes = describe(self._known_shapes())
         error, trace = failure.out_of_memory_in(exception), None
-        if error and current and self.tracer:
-            trace = self._keep_trace(self.tracer, current, None, None, complete=False)
+        if error and self.tracer:
+            trace = self._keep_trace(self.tracer, None, None, complete=False)
         self.drop_batch()
         if error:
-            finding = oom.examine(error, subject, self.capture, position, shapes.describe() if shapes else "", trace)
+            finding = oom.examine(error, subject, self.capture, position, shapes, trace)
             self.capture.findings.append(finding)
             text.show(f"\n{text.post_mortem(finding, self.capture.world_size)}", sys.stderr)
             self.archive.save_state(now=True)
@@ -165,10 +178,19 @@ class Recorder:
             self._publish(self._round + 1, FAILURE_WAIT_SECONDS)
         self._detach()
 
-    def _keep_trace(self, tracer: Tracer, current: _Current, batch: Any, results: Any, *, complete: bool) -> Trace:
+    def _start_trace(self, subject: Subject, batch: Any, decision: Decision) -> None:
+        self._decision, self._progress = decision, subject.progress()
+        unheard: Unheard | None = self._unsupported
+        if rival := subject.rival_profiler():
+            unheard = Unheard(f"{rival} was in use, and torch allows one profiler at a time")
+        with _collector_paused():
+            self.tracer = Tracer(Inventory(subject), unheard, self.guard.protect)
+            self.tracer.start(batch)
+
+    def _keep_trace(self, tracer: Tracer, batch: Any, results: Any, *, complete: bool) -> Trace:
         capture = self.capture
         recording = tracer.stop(batch, results)
-        position = self._position(current, tracer)
+        position = self._position(self._progress)
         trace = Trace(self._traced, position, replay(recording, complete=complete), tracer.inventory.layers.compiled)
         trace.complete = complete
         self._traced += 1
@@ -193,9 +215,11 @@ class Recorder:
         self.archive.save_trace(trace, dropped)
         return trace
 
-    def _position(self, current: _Current, tracer: Tracer | None) -> Position:
-        seen = (tracer and tracer.first_call) or current.glance
-        return Position(current.stage, self.schedule.step, *current.where, batch_size=seen.size)
+    def _position(self, progress: tuple[int | None, int | None]) -> Position:
+        return Position(self._stage, self.schedule.step, *progress, self._batch_idx, size_of(self._known_shapes()))
+
+    def _known_shapes(self) -> Shapes:
+        return (self.tracer and self.tracer.first_call) or self._shapes
 
     def _describe(self, inventory: Inventory) -> None:
         subject, setup = inventory.subject, self.capture.setup

@@ -1,9 +1,9 @@
 """Counts steps, and decides which batches to trace."""
 
 from collections import Counter
-from collections.abc import Callable
 from enum import Enum
 
+from lightning_memviz.capture.subject import Subject
 from lightning_memviz.records import TRAIN
 from lightning_memviz.run.options import Options
 
@@ -15,7 +15,6 @@ MAX_BATCHES_TO_FIRST_UPDATE = 128
 
 
 class Decision(Enum):
-    WATCH = 0
     TRACE = 1
     TRACE_IF_LAST = 2  # it is not known beforehand whether this batch ends the step
 
@@ -30,20 +29,23 @@ class Schedule:
         self._largest: dict[str, int] = {}
         self._retraces = 0
 
-    def decide(self, stage: str, elements: int, is_last: Callable[[], bool | None]) -> Decision:
+    def decide(self, stage: str, elements: int, subject: Subject) -> Decision | None:
+        """None for a batch that is only watched."""
         options = self._options
-        decision = Decision.WATCH
+        decision = None
         if stage == TRAIN:
             every = options.trace_every_n_steps
             if self.step < options.trace_steps or (every and self.step and not self.step % every):
-                last = self._in_step < MAX_BATCHES_A_STEP or is_last()
-                decision = Decision.TRACE if last else Decision.TRACE_IF_LAST if last is None else decision
+                last = self._in_step < MAX_BATCHES_A_STEP or subject.is_last_of_step()
+                decision = Decision.TRACE if last else Decision.TRACE_IF_LAST if last is None else None
         elif stage != SANITY and self.batches[stage] < options.trace_steps:
             decision = Decision.TRACE
 
         largest = self._largest.get(stage)
         outgrown = largest is not None and elements > CLEARLY_LARGER * largest
-        if decision is not Decision.TRACE and outgrown and self._retraces < MAX_RETRACES:
+        if decision is None and not outgrown:
+            return None
+        if outgrown and decision is not Decision.TRACE and self._retraces < MAX_RETRACES:
             self._retraces += 1
             decision = Decision.TRACE
         if decision is Decision.TRACE:

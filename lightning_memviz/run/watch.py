@@ -12,11 +12,12 @@ from lightning_memviz.run.schedule import SANITY, Schedule
 from lightning_memviz.units import MIB
 
 SEARCH_EVERY = 12  # batches: as often as a search is considered
-EARLY_BATCHES = 96  # of each stage, during which it is not put off
+EARLY_BATCHES = (12, 24, 48, 72, 96)  # of each stage, after which it is not put off
 EARLY_EPOCH_EDGES = 12
-TIME_SHARE = 0.003  # of the run, for later searches
+TIME_SHARE = 0.002  # of the run, for later searches
 TIME_SHARE_WHILE_GROWING = 0.03
 GROWING_BYTES = 4 * MIB
+LEVEL_SECONDS = 0.1  # between looks at whether memory is growing
 _GROWTH_CODES = ("leak", "host_growth")
 
 
@@ -29,7 +30,7 @@ class Watch:
         self._warned: set[tuple[str, str]] = set()
         self._edges = 0
         self._searched_batch = -1
-        self._searched_time = self._search_seconds = 0.0
+        self._searched_time = self._search_seconds = self._levelled_time = 0.0
         self._high_water = 0
 
     def read(self, subject: Subject, stage: str, step: int) -> None:
@@ -51,7 +52,7 @@ class Watch:
 
     def after_batch(self, subject: Subject, count: int) -> None:
         """Called after every ``SEARCH_EVERY`` batches of a stage, with how many it has had."""
-        if count <= EARLY_BATCHES or self._can_afford(subject):
+        if count in EARLY_BATCHES or self._can_afford(subject):
             self.search(subject)
 
     def at_epoch_edge(self, subject: Subject, ended: str | None) -> None:
@@ -70,10 +71,14 @@ class Watch:
             self._judge()
 
     def _can_afford(self, subject: Subject) -> bool:
-        idle = time.perf_counter() - self._searched_time
-        if idle * TIME_SHARE_WHILE_GROWING < self._search_seconds:
+        now = time.perf_counter()
+        idle = now - self._searched_time
+        if idle * TIME_SHARE >= self._search_seconds:
+            return True
+        if idle * TIME_SHARE_WHILE_GROWING < self._search_seconds or now < self._levelled_time + LEVEL_SECONDS:
             return False
-        return idle * TIME_SHARE >= self._search_seconds or self._level(subject) > self._high_water + GROWING_BYTES
+        self._levelled_time = now
+        return self._level(subject) > self._high_water + GROWING_BYTES
 
     def _level(self, subject: Subject) -> int:
         return self._host.own() + (counters.allocated(subject.device) or 0)

@@ -108,7 +108,7 @@ def _checkpointed(plan: _Plan, batch: Batch, book: Book) -> Blocks:
 
 def _squeezed(first: int, last: int, before: int, moments: Ints) -> Floats:
     """Moments from ``first`` to ``last``, moved in their order into the instant before another."""
-    return (before - 1 + (np.minimum(moments, last + 1) - first + 1) / (last - first + 3)).astype(np.float64)
+    return np.interp(moments, [first - 1, last + 1], [before - 1, before - 0.01])
 
 
 def _segments_of_layers(plan: _Plan, layers: list[str]) -> Ints:

@@ -62,5 +62,5 @@ class FSDP2(Strategy):
 
     def _units(self) -> Iterator[tuple[str, torch_private.ShardedUnit]]:
         for name, module in self.layers.modules:
-            for unit in torch_private.fsdp2_units(module):
-                yield name, unit
+            if torch_private.is_fsdp2(module):
+                yield from ((name, unit) for unit in torch_private.fsdp2_units(module))
