@@ -1,7 +1,6 @@
 """What a capture is. docs/capture-format.md describes the same records as JSON."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,20 +27,13 @@ PHASES = ("forward", "backward", "optimizer", "other")
 PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER, INPUTS, ACTIVATIONS, TEMPORARIES, COMMUNICATION, RETAINED, OTHER = range(10)
 IN_FORWARD, IN_BACKWARD, IN_OPTIMIZER, IN_OTHER = range(4)
 
+TYPECODES = {1: "B", 2: "H", 4: "I", 8: "Q"}  # of a column, by the width of its entries
+MAX_NUMBER = 2**53  # sums are made in doubles, in NumPy and in the page
+
 HOST = "cpu"
 TRAIN = "train"
 NOT_MEASURED = "not_measured"
 BUCKETS = "buckets"  # the tensor name of DDP's gradient buckets
-
-
-def column(values: Sequence[int]) -> Column:
-    """Non-negative integers in the narrowest array that holds them: rank 0 keeps every rank's columns."""
-    for typecode in "BHI":
-        try:
-            return array(typecode, values)
-        except OverflowError:
-            continue
-    return array("Q", values)
 
 
 @dataclass

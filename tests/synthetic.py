@@ -1,4 +1,4 @@
-"""Large jobs made from one real capture, each rank with sizes of its own."""
+"""Large jobs made from one real capture, each rank with sizes and times of its own."""
 
 import dataclasses
 
@@ -8,11 +8,11 @@ from helpers import Block
 from torch import nn
 
 from lightning_memviz import MemoryProfiler
-from lightning_memviz.records import ACTIVATIONS, Reading, column
+from lightning_memviz.analysis.book import column
+from lightning_memviz.records import ACTIVATIONS, Reading
 from lightning_memviz.store import codec
 from lightning_memviz.store.files import Place
 from lightning_memviz.store.folder import capture_file
-from lightning_memviz.store.reader import read_run
 
 
 def one_rank(modules, folder):
@@ -25,7 +25,7 @@ def one_rank(modules, folder):
             model(torch.randn(64, 8)).sum().backward()
             optimizer.step()
             profiler.step()
-    return read_run(Place.of(profiler.dirpath))[0][0]
+    return codec.decode(capture_file(Place.of(profiler.dirpath), 0).read())
 
 
 def write_job(capture, ranks, folder, readings=0):
@@ -37,7 +37,8 @@ def write_job(capture, ranks, folder, readings=0):
         for trace in capture.traces:
             (ledger,) = trace.ledgers
             size = np.where(np.asarray(ledger.category) == ACTIVATIONS, np.asarray(ledger.size) * scale, ledger.size)
-            ledger = dataclasses.replace(ledger, size=column(size.astype(int).tolist()))
+            times = np.asarray(ledger.time_us) + np.cumsum(random.integers(0, 3, len(ledger.time_us)))
+            ledger = dataclasses.replace(ledger, size=column(size.astype(int)), time_us=column(times))
             traces.append(dataclasses.replace(trace, ledgers=[ledger]))
         held = random.integers(2**33, 2**34, readings).tolist()
         history = [Reading("train", n, n, n, size, 2**34, 2**34, 2**35, size // 2, 0) for n, size in enumerate(held)]

@@ -1,12 +1,13 @@
 """Questions about one ledger."""
 
+from array import array
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_memviz.records import CATEGORIES, Column, Ledger
+from lightning_memviz.records import CATEGORIES, TYPECODES, Column, Ledger
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -15,6 +16,12 @@ Mask = NDArray[np.bool_]
 
 def ints(values: Column) -> Ints:
     return np.asarray(values).astype(np.int64)
+
+
+def column(values: Ints) -> Column:
+    """In the narrowest type that holds them: rank 0 keeps every rank's columns."""
+    narrow = values.astype(np.min_scalar_type(values.max(initial=0)))
+    return array(TYPECODES[narrow.itemsize], narrow.tobytes())
 
 
 def sums(groups: Ints, size: Ints, count: int) -> Ints:
@@ -70,9 +77,10 @@ class Book:
         """One row per category, one column per moment."""
         width, count = self.moments + 1, len(CATEGORIES)
         offsets = self.category * width
-        changes = sums(offsets + self.born, self.size, count * width)
-        changes -= sums(offsets + self.died, self.size, count * width)
-        return np.cumsum(changes.reshape(count, width), axis=1)[:, :-1]
+        changes = np.zeros(count * width, dtype=np.int64)
+        np.add.at(changes, offsets + self.born, self.size)
+        np.subtract.at(changes, offsets + self.died, self.size)
+        return np.cumsum(changes, out=changes).reshape(count, width)[:, :-1]  # each row ends at zero
 
     def alive(self, moment: int) -> Mask:
         return (self.born <= moment) & (moment < self.died)
@@ -84,16 +92,17 @@ class Book:
         """By layer, category and tensor. Pass coarser ``layer`` or ``tensor`` columns to fold rows together."""
         layer, tensor = self.layer if layer is None else layer, self.tensor if tensor is None else tensor
         keys = (layer * len(CATEGORIES) + self.category) * len(self.ledger.tensors) + tensor
-        _, block, row = np.unique(keys, return_index=True, return_inverse=True)
-        held = sums(row, self.size * self.alive(moment), len(block))
-        if not len(block):
-            return Rows(block, held, held)
+        if not len(keys):
+            return Rows(keys, keys, keys)
         # Sorted by row and then by time, each row's changes add up to zero, so one running sum serves all.
         span = 2 * (self.moments + 1)
-        order = np.argsort(np.concatenate([row * span + 2 * self.died, row * span + 2 * self.born + 1]))
+        order = _sort_order(np.concatenate([keys * span + 2 * self.died, keys * span + 2 * self.born + 1]))
         running = np.cumsum(np.concatenate([-self.size, self.size])[order])
-        counts = 2 * np.bincount(row)
-        return Rows(block, held, np.maximum.reduceat(running, np.cumsum(counts) - counts))
+        starts = np.flatnonzero(np.diff(np.tile(keys, 2)[order], prepend=-1))
+        held = np.add.reduceat(
+            np.concatenate([np.zeros_like(self.size), self.size * self.alive(moment)])[order], starts
+        )
+        return Rows(order[starts] - len(keys), held, np.maximum.reduceat(running, starts))
 
     def thinned_moments(self, most: int) -> Ints:
         """About ``most`` moments that keep the shape: each stretch's extremes, the peak and each category's own."""
@@ -108,5 +117,12 @@ class Book:
         return np.unique(np.minimum(np.concatenate(wanted), self.moments - 1))
 
     def _by_moment(self, values: Column) -> Ints:
-        stretch = np.searchsorted(ints(self.ledger.stretch_start), np.arange(self.moments), side="right") - 1
-        return ints(values)[stretch]
+        return np.repeat(ints(values), np.diff(ints(self.ledger.stretch_start), append=self.moments))
+
+
+def _sort_order(keys: Ints) -> Ints:
+    """As ``argsort``. Sorting the keys with their positions packed in is several times faster."""
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits > 62:
+        return np.argsort(keys)
+    return np.sort(keys << bits | np.arange(len(keys))) & (1 << bits) - 1

@@ -2,7 +2,7 @@
 
 import os
 
-from lightning_memviz.analysis import chrome
+from lightning_memviz.analysis import chrome, integrity
 from lightning_memviz.analysis.job import Job
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.store import codec
@@ -25,7 +25,7 @@ def _from_folder(place: Place) -> tuple[Job, Place]:
     folder = newest_run(place)
     if folder is None:
         raise MemvizError(f"{place}: no memviz capture in or below this folder")
-    captures, problems = read_run(folder)
+    captures, problems = read_run(folder, integrity.check)
     if not captures:
         raise MemvizError(problems[0].message if problems else f"{folder}: the run saved nothing")
     return Job(captures, problems), folder
@@ -37,6 +37,7 @@ def _from_file(place: Place) -> Job:
         capture = (
             chrome.to_capture(document, place.name) if chrome.is_trace(document) else codec.from_document(document)
         )
+        integrity.check(capture)
     except MemvizError as error:
         raise MemvizError(f"{place}: {error}") from error
     return Job([capture], whole=False)

@@ -1,10 +1,8 @@
 """Replays a recording into ledgers, in which every block has an owner, a category and a lifetime."""
 
-from array import array
-
 import numpy as np
 
-from lightning_memviz.analysis.book import Ints, levels
+from lightning_memviz.analysis.book import Ints, column, levels
 from lightning_memviz.analysis.course import COLLECTING, COMPUTING, SHARING, Course
 from lightning_memviz.analysis.lifetimes import Lifetimes
 from lightning_memviz.events import Recording
@@ -18,7 +16,6 @@ from lightning_memviz.records import (
     INPUTS,
     OTHER,
     TEMPORARIES,
-    Column,
     Ledger,
 )
 
@@ -61,7 +58,7 @@ class _Replay:
         blocks = self._with_names(*labels)
         if life.totals is not None:
             blocks = np.concatenate([blocks, self._unexplained(life.totals, blocks)], axis=1)
-        size, born, died, layer, category, tensor, unsharded = map(_column, blocks[:, blocks[0] > 0])
+        size, born, died, layer, category, tensor, unsharded = map(column, blocks[:, blocks[0] > 0])
 
         moments = np.arange(life.end)
         phase, running = self._phase[:-1], self._running[:-1]
@@ -80,10 +77,10 @@ class _Replay:
             category=category,
             tensor=tensor,
             unsharded=unsharded,
-            time_us=_column(np.maximum.accumulate((life.times - recording.start) // 1000 - moments) + moments),
-            stretch_start=_column(changes),
-            stretch_phase=_column(phase[changes]),
-            stretch_layer=_column(running[changes]),
+            time_us=column(np.maximum.accumulate((life.times - recording.start) // 1000 - moments) + moments),
+            stretch_start=column(changes),
+            stretch_phase=column(phase[changes]),
+            stretch_layer=column(running[changes]),
             peak_reserved=events.peak_reserved if events else None,
             failed_at=None if failed is None else int(np.searchsorted(life.times, failed)),
         )
@@ -192,8 +189,3 @@ class _Replay:
 
     def _layer(self, name: str) -> int:
         return self._layers.setdefault(name, len(self._layers))
-
-
-def _column(values: Ints) -> Column:
-    narrow = values.astype(np.min_scalar_type(values.max(initial=0)))
-    return array({1: "B", 2: "H", 4: "I", 8: "Q"}[narrow.itemsize], narrow.tobytes())

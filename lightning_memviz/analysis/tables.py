@@ -129,7 +129,7 @@ def timeline_table(batches: Sequence[Batch]) -> pd.DataFrame:
     table = _Columns(("phase", "layer", "category"), ("time_us", "bytes"))
     for batch in batches:
         book = Book(batch.ledger)
-        present, chosen = np.unique(book.category), book.thinned_moments(most)
+        present, chosen = np.flatnonzero(np.bincount(book.category)), book.thinned_moments(most)
         moment, category = np.repeat(chosen, len(present)), np.tile(present, len(chosen))
         table.add(
             batch,
@@ -157,7 +157,8 @@ class _Columns:
 
     def __init__(self, texts: Sequence[str], numbers: Sequence[str]) -> None:
         self._codes: dict[str, dict[str, int]] = {name: {} for name in ("device", *texts)}
-        self._texts, self._numbers = texts, numbers
+        self._numbers = numbers
+        self._last: dict[str, tuple[Sequence[str], Ints]] = {}
         self._chunks: dict[str, list[NDArray[Any]]] = {
             name: [] for name in ("rank", "device", "trace", *texts, *numbers)
         }
@@ -167,8 +168,10 @@ class _Columns:
         columns = {"rank": same + batch.rank, "trace": same + batch.trace.index}
         columns.update(zip(self._numbers, numbers, strict=True))
         for name, (index, words) in zip(self._codes, [(same, [batch.ledger.device]), *texts], strict=True):
-            codes = self._codes[name]
-            columns[name] = np.array([codes.setdefault(word, len(codes)) for word in words])[index]
+            if name not in self._last or self._last[name][0] != words:  # batches mostly have the same names
+                codes = self._codes[name]
+                self._last[name] = words, np.array([codes.setdefault(word, len(codes)) for word in words])
+            columns[name] = self._last[name][1][index]
         for name, values in columns.items():
             self._chunks[name].append(values.astype(np.min_scalar_type(-int(values.max(initial=0)) - 1)))
 

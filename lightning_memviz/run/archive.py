@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 
+from lightning_memviz.analysis import integrity
 from lightning_memviz.analysis.job import Job
 from lightning_memviz.capture.exchange import LAST_ROUND, Exchange, Parcel
 from lightning_memviz.records import Capture, Finding, Trace
@@ -109,7 +110,7 @@ class Archive:
         settled = {rank for rank, capture in captures.items() if not rank or capture.finished or not own.finished}
         if self.folder and len(settled) < own.world_size:
             with self._guard.attempt("read the other ranks' files"):
-                found, problems = read_run(self.folder, skip=settled)
+                found, problems = read_run(self.folder, integrity.check, skip=settled)
                 captures.update((each.rank, each) for each in found if each.run_id == own.run_id)
         return Job(list(captures.values()), problems)
 

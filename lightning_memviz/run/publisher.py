@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_memviz import loggers
+from lightning_memviz.analysis import integrity
 from lightning_memviz.analysis.findings import diagnose
 from lightning_memviz.analysis.job import Batch, Job
 from lightning_memviz.records import ACTIVATIONS, GRADIENTS, OPTIMIZER, PARAMETERS, Capture, Finding
@@ -75,7 +76,7 @@ def publish_saved(location: str) -> None:
     from lightning_memviz.report.outputs import Outputs
 
     folder = Place.of(location)
-    captures, problems = read_run(folder)
+    captures, problems = read_run(folder, integrity.check)
     if captures:
         Outputs(Job(captures, problems)).write(folder)
 

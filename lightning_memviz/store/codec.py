@@ -1,5 +1,7 @@
 """A capture as versioned, compressed JSON."""
 
+import base64
+import binascii
 import dataclasses
 import functools
 import gzip
@@ -8,18 +10,20 @@ import json
 import sys
 import types
 import typing
+import weakref
 from array import array
 from typing import Any
 
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.records import CATEGORIES, PHASES, Capture, Ledger, column
+from lightning_memviz.records import MAX_NUMBER, TYPECODES, Capture, Column, Reading
 from lightning_memviz.store.files import parse_json
 
 FORMAT = "lightning-memviz"
 VERSION = 1
-MAX_LAYER_DEPTH = 200
 MAX_WORLD_SIZE = 2**20
-_MAX_NUMBER = 2**53  # sums are made in doubles, in numpy and in the page
+
+# The ranks of a job record mostly the same columns, and a thousand of them are held at once.
+_columns: weakref.WeakValueDictionary[int, Column] = weakref.WeakValueDictionary()
 
 
 def encode(capture: Capture) -> bytes:
@@ -31,37 +35,34 @@ def decode(data: bytes) -> Capture:
     return from_document(parse_json(io.BytesIO(data)))
 
 
-def is_capture(document: Any) -> bool:
-    return isinstance(document, dict) and document.get("format") == FORMAT
-
-
 def from_document(document: Any) -> Capture:
-    """Check parsed JSON well enough that no analysis can trip over it."""
-    if not is_capture(document):
+    """Checks the shape and types of parsed JSON. ``analysis.integrity`` checks what the columns hold."""
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise MemvizError("not a memviz capture or a torch.profiler trace")
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise MemvizError(f"format version {version} is newer than this release reads: upgrade lightning-memviz")
-    try:
-        _require(version == VERSION, "version")
-        capture: Capture = _from_json(Capture, document, "capture")
-        _require(0 <= capture.rank < capture.world_size <= MAX_WORLD_SIZE, "rank")
-        for trace in capture.traces:
-            for ledger in trace.ledgers:
-                _check(ledger)
-    except (TypeError, OverflowError) as error:
-        raise MemvizError(f"the capture is damaged ({error})") from error
+    require(version == VERSION, "version")
+    capture: Capture = _from_json(Capture, document, "capture")
+    require(0 <= capture.rank < capture.world_size <= MAX_WORLD_SIZE, "rank")
     return capture
+
+
+def require(condition: bool, name: str) -> None:
+    if not condition:
+        raise MemvizError(f"the capture is damaged (bad or missing {name!r})")
 
 
 def _to_json(value: Any) -> Any:
     if isinstance(value, array):
-        return value.tolist()
+        return {"width": value.itemsize, "base64": base64.b64encode(_little_endian(value)).decode()}
+    if isinstance(value, list):
+        if value and type(value[0]) is Reading:
+            return value  # as rows: there are many
+        return value if value and type(value[0]) is str else [_to_json(item) for item in value]
     if dataclasses.is_dataclass(value) or isinstance(value, tuple):
         record: Any = type(value)
         return {name: _to_json(getattr(value, name)) for name in _fields(record)}
-    if isinstance(value, list) and value and not isinstance(value[0], str):
-        return [_to_json(item) for item in value]
     return value
 
 
@@ -71,50 +72,47 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _from_json(kind: Any, value: Any, name: str) -> Any:
-    if isinstance(kind, types.UnionType):
-        return None if value is None else _from_json(typing.get_args(kind)[0], value, name)
-    if kind in (int, float):
-        _require(type(value) in (int, kind) and abs(value) < _MAX_NUMBER, name)
-        return value
-    if kind in (str, bool):
-        _require(type(value) is kind, name)
-        return value
-    if kind is array or typing.get_origin(kind) is list:
-        _require(type(value) is list, name)
-        if kind is array:
-            return column(value)
-        (item,) = typing.get_args(kind)
-        # Interned, the ranks of a large job share one copy of each layer's name.
-        return list(map(sys.intern, value)) if item is str else [_from_json(item, entry, name) for entry in value]
-    _require(type(value) is dict, name)
-    return kind(**{key: _from_json(hint, value.get(key), key) for key, hint in _fields(kind).items()})
+    if kind is array:
+        return _column(value, name)
+    if kind in (int, float, str, bool) or isinstance(kind, types.UnionType):
+        return _scalars(kind, [value], name)[0]
+    if typing.get_origin(kind) is not list:
+        require(type(value) is dict, name)
+        return kind(**{key: _from_json(hint, value.get(key), key) for key, hint in _fields(kind).items()})
+
+    require(type(value) is list, name)
+    (item,) = typing.get_args(kind)
+    if item is str:
+        return list(map(sys.intern, _scalars(str, value, name)))
+    if item is not Reading:
+        return [_from_json(item, entry, name) for entry in value]
+    require(set(map(type, value)) <= {list} and set(map(len, value)) <= {len(Reading._fields)}, name)
+    for hint, values in zip(_fields(Reading).values(), zip(*value, strict=True), strict=False):
+        _scalars(hint, values, name)
+    return list(map(Reading._make, value))
 
 
-def _check(ledger: Ledger) -> None:
-    moments = len(ledger.time_us)
-    _require(moments > 0 and ledger.layers[:1] == [""] and ledger.tensors[:1] == [""], "ledger")
-    _require(max(layer.count(".") for layer in ledger.layers) < MAX_LAYER_DEPTH, "layers")
-    _require(len(ledger.stretch_start) > 0 and ledger.stretch_start[0] == 0, "stretch_start")
-    _require(ledger.failed_at is None or 0 <= ledger.failed_at < moments, "failed_at")
-    blocks, stretches = len(ledger.size), len(ledger.stretch_start)
-    for name, length, limit in (
-        ("size", blocks, _MAX_NUMBER),
-        ("unsharded", blocks, _MAX_NUMBER),
-        ("time_us", moments, _MAX_NUMBER),
-        ("born", blocks, moments),
-        ("died", blocks, moments + 1),
-        ("layer", blocks, len(ledger.layers)),
-        ("category", blocks, len(CATEGORIES)),
-        ("tensor", blocks, len(ledger.tensors)),
-        ("stretch_start", stretches, moments),
-        ("stretch_phase", stretches, len(PHASES)),
-        ("stretch_layer", stretches, len(ledger.layers)),
-    ):
-        values = getattr(ledger, name)
-        _require(len(values) == length and (256**values.itemsize <= limit or max(values, default=0) < limit), name)
-    _require(all(map(int.__lt__, ledger.born, ledger.died)), "died")
+def _scalars(kind: Any, values: Any, name: str) -> Any:
+    allowed = set(typing.get_args(kind) or ((int, float) if kind is float else (kind,)))
+    require(set(map(type, values)) <= allowed, name)
+    if int in allowed:
+        require(sum(map(abs, filter(None, values))) < MAX_NUMBER * len(values), name)  # false for NaN too
+    return values
 
 
-def _require(condition: bool, name: str) -> None:
-    if not condition:
-        raise TypeError(f"bad or missing {name!r}")
+def _column(value: Any, name: str) -> Column:
+    require(type(value) is dict and type(value.get("width")) is int and value["width"] in TYPECODES, name)
+    try:
+        raw = binascii.a2b_base64(value.get("base64"))
+        values = _little_endian(array(TYPECODES[value["width"]], raw))
+    except (TypeError, ValueError):
+        require(False, name)
+    known = _columns.setdefault(hash(raw), values)
+    return known if known == values else values
+
+
+def _little_endian(values: Column) -> Column:
+    if sys.byteorder == "big":
+        values = values[:]
+        values.byteswap()
+    return values

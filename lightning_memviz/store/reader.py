@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.records import NOT_MEASURED, Capture, Finding
@@ -21,7 +21,9 @@ def newest_run(parent: Place) -> Place | None:
     return max(runs, key=_started)
 
 
-def read_run(folder: Place, skip: Container[int] = ()) -> tuple[list[Capture], list[Finding]]:
+def read_run(
+    folder: Place, check: Callable[[Capture], None], skip: Container[int] = ()
+) -> tuple[list[Capture], list[Finding]]:
     """Each rank's capture, and a finding for each file that could not be read."""
     pieces: dict[int, list[Capture]] = defaultdict(list)
     problems = []
@@ -29,7 +31,7 @@ def read_run(folder: Place, skip: Container[int] = ()) -> tuple[list[Capture], l
         if rank in skip:
             continue
         try:
-            capture = read_capture(file)
+            capture = read_capture(file, check)
         except MemvizError as error:
             message = f"A file of rank {rank} was left out. {error}"
             problems.append(Finding(NOT_MEASURED, rank, f"rank {rank}", None, message))
@@ -40,12 +42,13 @@ def read_run(folder: Place, skip: Container[int] = ()) -> tuple[list[Capture], l
     return [_join(pieces[rank]) for rank in sorted(pieces)], problems
 
 
-def read_capture(file: Place) -> Capture:
+def read_capture(file: Place, check: Callable[[Capture], None]) -> Capture:
     document = read_json(file)
     try:
-        return from_document(document)
+        check(capture := from_document(document))
     except MemvizError as error:
         raise MemvizError(f"{file}: {error}") from error
+    return capture
 
 
 def _join(pieces: list[Capture]) -> Capture:
@@ -84,7 +87,7 @@ def _started(folder: Place) -> str:
         return marker.read().decode(errors="replace")
     for _, file in _capture_files(folder):
         try:
-            return read_capture(file).run_id
+            return from_document(read_json(file)).run_id
         except MemvizError:
             continue
     return ""
