@@ -243,6 +243,8 @@ SETUPS = {
     "compiled": lambda: Setup(Lit(compiled_blocks()), sequences()),
     "compiled_whole": lambda: Setup(torch.compile(Lit(Stack(2)), backend="aot_eager"), sequences()),
     "checkpoint_wrapper": lambda: Setup(Lit(nn.Sequential(*map(checkpoint_wrapper, Stack().blocks))), sequences()),
+    "scripted": lambda: Setup(Lit(nn.Sequential(torch.jit.script(wide()), nn.Linear(128, 8))), rows(2)),
+    "weight_norm": lambda: Setup(Lit(nn.utils.parametrizations.weight_norm(nn.Linear(128, 512))), rows()),
     "tiny": lambda: Setup(Lit(mlp(16, 16, 16)), data(16, batch_size=4)),
     "dict_batch": lambda: Setup(AnyBatch(wide()), collated(lambda n: {"x": torch.randn(n, 128), "id": "a"})),
     "dataclass_batch": lambda: Setup(AnyBatch(wide()), collated(lambda n: Pair(torch.randn(n, 128), torch.ones(n)))),

@@ -23,6 +23,8 @@ def profile_of(events, start, *, batch_size=1, **parts):
     allocations, total = Allocations(), start
     for time, address, size in events:
         total += size
+        if address is None:  # on a thread that is not profiled
+            continue
         for column, value in (("time", time), ("address", address), ("size", size), ("total", total)):
             getattr(allocations, column).insert(0, value)  # threads' events come in any order
     spans = [Span(10, 50, Kind.MODULE, "a", 5, 6), Span(60, 80, Kind.NODE, None, 5)]
@@ -59,6 +61,12 @@ def test_a_block_larger_than_its_tensor_and_a_free_of_an_unknown_one():
     profile = profile_of([(20, 9, -MIB), (55, 1, -20 * MIB)], 21 * MIB, sightings=[stale, Sighting(100, {})])
     assert rows(profile) == {("a", "gradients"): 20 * MIB, ("", "other"): MIB}
     assert profile.batches[["start_bytes", "end_bytes"]].values.tolist() == [[21 * MIB, 0]]
+
+
+def test_what_an_unheard_thread_does_is_read_from_the_totals():
+    events = [(20, 1, 4 * MIB), (21, None, -4 * MIB), (22, 2, 512), (23, 3, 3 * MIB), (24, 3, -3 * MIB)]
+    assert profile_of([*events, (25, 2, -512)], 0).peak_bytes == 4 * MIB
+    assert profile_of([*events, (25, None, 9 * MIB), (26, 2, -512)], 0).peak_bytes == 9 * MIB
 
 
 def test_ddp_buckets_are_followed_through_their_rebuild():

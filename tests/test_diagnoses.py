@@ -110,6 +110,13 @@ def test_half_a_mebibyte_a_batch_is_named_while_the_run_is_alive(recwarn):
     )
 
 
+def test_a_leak_that_begins_late(monkeypatch):
+    monkeypatch.setattr("lightning_memviz.run.watch.TIME_SHARE", 1.0)  # as with batches of a realistic length
+    keeper = Keeper(lambda self, trainer, module, x: self.seen["features"].append(x), first=400)
+    profile = fit(loader=data(batches=500), callbacks=[keeper]).profile
+    assert leaks(profile) == [('Keeper.seen["features"]', MIB // 2)]
+
+
 class Data(LightningDataModule):
     def train_dataloader(self):
         return data(batches=100)

@@ -233,7 +233,7 @@ def test_lightnings_profiler_is_whole():
     profiler = PyTorchProfiler(dirpath=".", filename="theirs")
     profile = fit(loader=data(batches=8), profiler=profiler).profile
     stepped_aside(profile, "PyTorchProfiler")
-    assert "aten::addmm" in Path("fit-theirs.txt").read_text()
+    assert sum(event.name == "aten::addmm" for event in profiler.function_events) == 2 * 3  # its three active steps
 
 
 @pytest.mark.parametrize("schedule", [None, torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=1)])
@@ -289,6 +289,14 @@ def test_a_missing_private_call_leaves_the_census(name, monkeypatch, recwarn):
     monkeypatch.delattr(torch._C._autograd, name)
     stepped_aside(fit().profile, "2.5 to 2.16 are supported")
     assert len(ours(recwarn)) == 1 and no_trace_of_us()
+
+
+def test_a_device_that_reports_no_events_is_not_measured(monkeypatch):
+    """A fake: the census is told that the parameters are on another device."""
+    monkeypatch.setattr("lightning_memviz.capture.census.HOST", "mps:0")
+    profile = fit().profile
+    assert profile.batches.query("device == 'mps:0'").peak_bytes.isna().all() and profile.peak_bytes is None
+    assert "reports no events" in findings(profile, "not_measured")[0].message
 
 
 def test_too_many_events_stop_the_tracing(monkeypatch, recwarn):

@@ -126,10 +126,13 @@ def test_tree_controls(show, profile, report):
         assert sum(values(page, "sunburst").values()) == profile.peak_bytes
 
 
-def test_timeline_names_the_running_layer_and_zooms(show, report):
+def test_timeline_names_the_running_layer_and_zooms(show, profile, report):
     page = show(report)
-    page.mouse.move(*point_at(page, "timeline", 0.2, 0.6))
-    assert page.inner_text("#timeline .tip").startswith("net.blocks.")
+    moments = profile.timeline.query("trace == @profile.batches.peak_bytes.idxmax() and layer == 'net.blocks.5.up'")
+    place = [moments[moments.phase == "backward"].time_us.mean() / 1000, 1000]
+    x, y = page.evaluate("place => echarts.getInstanceByDom(byId('timeline')).convertToPixel('grid', place)", place)
+    page.hover("#timeline", position={"x": x, "y": y - 20})
+    assert page.inner_text("#timeline .tip").startswith("net.blocks.5")
     page.keyboard.down("Control")
     page.mouse.wheel(0, -500)
     page.wait_for_function(f"({OPTION})('timeline').dataZoom[0].end < 100")

@@ -56,6 +56,17 @@ class Growth:
         if len(self._samples) > _MAX_SAMPLES:
             del self._samples[1 : _MAX_SAMPLES // 2 : 2]
 
+    def has_suspect(self) -> bool:
+        """Whether something that nothing seems to empty rose between the last two samples."""
+        if len(self._samples) < 2:
+            return False
+        before, now = (sample.holdings.by_path for sample in self._samples[-2:])
+        return any(
+            held.size >= MIN_LEAK_BYTES + (before[path].size if path in before else 0)
+            for path, held in now.items()
+            if held.clearing is Clearing.NEVER and path not in self._shrunk
+        )
+
     def findings(self, host_peak: int) -> list[Finding]:
         """The verdict as of the last sample. A leak that was emptied or has levelled off is no longer in it.
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_memviz.analysis.book import Ints, column, levels
+from lightning_memviz.analysis.book import Ints, Mask, column, levels
 from lightning_memviz.analysis.course import COLLECTING, COMPUTING, SHARING, Course
 from lightning_memviz.analysis.lifetimes import Lifetimes
 from lightning_memviz.events import Recording
@@ -54,7 +54,12 @@ class _Replay:
     def ledger(self) -> Ledger:
         life, recording = self._life, self._recording
         labels = self._by_lifetime()
-        self._end_lost_collectives()
+        lost = self._stray.copy()
+        lost[life.overwritten] = True
+        if life.counted and life.totals is not None:
+            self._end_where_the_total_falls(lost, life.totals)
+        else:
+            self._end_with_their_collectives(lost)
         blocks = self._with_names(*labels)
         if life.totals is not None:
             blocks = np.concatenate([blocks, self._unexplained(life.totals, blocks)], axis=1)
@@ -126,17 +131,26 @@ class _Replay:
             around[index] = self._layers.get(name, 0)
         return around
 
-    def _end_lost_collectives(self) -> None:
+    def _end_where_the_total_falls(self, lost: Mask, totals: Ints) -> None:
+        """A free on a thread that is not profiled has no event, but the allocator's next total shows it."""
+        candidates = sorted(np.flatnonzero(lost).tolist(), key=lambda block: -self._size[block])
+        falls = -np.diff(totals - levels(self._size, self._born, self._died, len(totals)))
+        for moment in (np.flatnonzero(falls > 0) + 1).tolist() if candidates else ():
+            gap, freed = falls[moment - 1], []
+            for block in candidates:
+                if self._born[block] < moment < self._died[block] and self._size[block] <= gap:
+                    gap -= self._size[block]
+                    freed.append(block)
+            if not gap:
+                self._died[freed] = moment
+
+    def _end_with_their_collectives(self, lost: Mask) -> None:
         """On the host, a free is lost when a gloo thread drops the last reference.
 
         That happens only if the caller let go first, right after the collective. So such a block ends with the
         stretch of communication that made it.
         """
         life, role = self._life, self._role[self._born]
-        if life.counted:
-            return
-        lost = self._stray.copy()
-        lost[life.overwritten] = True
         lost[list(life.names)] = False
         lost &= (role == COLLECTING) | ((role == SHARING) & bool(self._recording.units))
         computing = np.flatnonzero(self._role == COMPUTING)  # the extra last entry is one

@@ -12,6 +12,7 @@ import torch
 
 from lightning_memviz.capture import torch_private
 from lightning_memviz.events import Allocations
+from lightning_memviz.records import HOST
 
 MAX_EVENTS = 1_000_000
 
@@ -98,13 +99,13 @@ class Session:
         except (TypeError, RuntimeError) as error:
             self._lost = _unsupported(error)
 
-    def events(self) -> tuple[dict[str, Allocations], list[torch_private.Range]]:
+    def events(self, device: torch.device) -> tuple[dict[str, Allocations], list[torch_private.Range]]:
         """What was heard, once stopped."""
         if self._lost:
             raise self._lost
         devices: dict[str, Allocations] = {}
         ranges: list[torch_private.Range] = []
-        host_only = not torch.cuda.is_initialized() and not torch.xpu.is_initialized()
+        host_only = device.type == HOST and not torch.cuda.is_initialized() and not torch.xpu.is_initialized()
         named = self._labels or self._operators
         try:
             for result in self._results:

@@ -43,7 +43,10 @@ def capacity(device: torch.device) -> int | None:
 
 def _cuda_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]]] | None:
     """None until this process has used the device: asking more would create a context on it."""
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    try:
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+    except RuntimeError:  # a plug-in allocator keeps none
+        return None
     return stats if stats and stats["reserved_bytes"]["all"]["peak"] else None
 
 

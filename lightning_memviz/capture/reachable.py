@@ -144,13 +144,10 @@ class Walker:
         elif base in _SEQUENCES and base.__len__(value):
             bounded = base is deque and deque.maxlen.__get__(value) is not None
             self._collection(base.__len__(value), _iterator_of(base, value), path, depth, bounded=bounded)
-        if dict_slot is not None:
-            self._attributes(value, dict_slot.__get__(value), path, depth, is_module=base is nn.Module)
-        for name, slot in slots:
-            try:
-                self._attributes(value, {name: slot.__get__(value)}, path, depth, is_module=False)
-            except AttributeError:
-                continue
+        if dict_slot is not None and issubclass(type(state := _read(dict_slot, value)), dict):
+            self._attributes(value, state, path, depth, is_module=base is nn.Module)
+        if slots:
+            self._attributes(value, {name: _read(slot, value) for name, slot in slots}, path, depth, is_module=False)
 
     def _attributes(self, owner: Any, state: dict[str, Any], path: Path, depth: int, *, is_module: bool) -> None:
         internal = torch_private.MODULE_INTERNALS if is_module else ()
@@ -206,6 +203,13 @@ class Walker:
                     if issubclass(type(inner), Tensor):
                         self._visit(inner, path, True)
             pending.extend(following for following, _ in node.next_functions)
+
+
+def _read(slot: Any, value: Any) -> Any:
+    try:
+        return slot.__get__(value)
+    except (AttributeError, TypeError):  # it is not set, or was borrowed from another class
+        return None
 
 
 def has_objects(module: nn.Module) -> bool:

@@ -15,7 +15,6 @@ from lightning_memviz.events import Allocations, Kind, Recording, Sighting, Span
 from lightning_memviz.records import HOST
 
 Hook = Callable[..., None]
-HEARD_DEVICE_TYPES = (HOST, "cuda", "xpu")  # those whose allocators report to the profiler
 
 
 class Tracer:
@@ -103,7 +102,7 @@ class Tracer:
         recording.spans = [span._replace(start=clock(span.start), end=clock(span.end)) for span in self._spans]
         if self._session and self._marks:
             try:
-                allocations, ranges = self._session.events()
+                allocations, ranges = self._session.events(self.inventory.subject.device)
             except Unheard as reason:
                 self.unheard = reason
             else:
@@ -115,8 +114,8 @@ class Tracer:
         self, recording: Recording, allocations: dict[str, Allocations], ranges: list[torch_private.Range]
     ) -> None:
         recording.allocations = allocations
-        devices = {*allocations, *self._start_totals, *(name for each in self._sightings for name in each.held)}
-        recording.measured = {device for device in devices if device.partition(":")[0] in HEARD_DEVICE_TYPES}
+        # Not every allocator reports to the profiler (MPS, cudaMallocAsync, plug-ins), and silence is no flat line.
+        recording.measured = {HOST, *allocations}
         meanings: dict[str, tuple[Kind, str | None] | None] = {}
         for start, end, label, sequence_nr in ranges:
             if label is None:

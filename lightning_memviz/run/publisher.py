@@ -68,7 +68,7 @@ class Publisher:
             text.show(f"\nlightning_memviz: later, {text.headline(job, job.worst)}")
         else:
             return
-        self._shown = peak
+        self._shown = peak if job.worst else None
 
 
 def publish_saved(location: str) -> None:

@@ -78,7 +78,9 @@ class Watch:
         if idle * TIME_SHARE_WHILE_GROWING < self._search_seconds or now < self._levelled_time + LEVEL_SECONDS:
             return False
         self._levelled_time = now
-        return self._level(subject) > self._high_water + GROWING_BYTES
+        if any(finding.code in _GROWTH_CODES for finding in self._capture.findings):
+            return False  # the growth has its explanation
+        return self._growth.has_suspect() or self._level(subject) > self._high_water + GROWING_BYTES
 
     def _level(self, subject: Subject) -> int:
         return self._host.own() + (counters.allocated(subject.device) or 0)

@@ -92,10 +92,8 @@ def _checkpointed(plan: _Plan, batch: Batch, book: Book) -> Blocks:
             died[previous_output] = max(died[previous_output], back_last)
         made = computed[np.searchsorted(birth_order, first) : np.searchsorted(birth_order, last, side="right")]
         saved = book.died[made] >= back_first
-        # Its result outlives its forward and, unless its last operator keeps it too, is gone before its backward.
         left = book.died[made] > last
-        results = made[left & ~saved] if (left & ~saved).any() else made[left]
-        previous_output, previous_end = (results[-1] if len(results) else None), last
+        previous_output, previous_end = _result(book, made[left], made[left & ~saved]), last
 
         again = partial(_squeezed, first, last, back_first)
         redone = (made != previous_output) | saved
@@ -104,6 +102,16 @@ def _checkpointed(plan: _Plan, batch: Batch, book: Book) -> Blocks:
         deaths.append(np.where(saved, book.died[made], again(book.died[made]))[redone])
         died[made[saved]] = np.where(made[saved] == previous_output, back_first - 1, last + 0.5)
     return np.concatenate(sizes), np.concatenate(births), np.concatenate(deaths)
+
+
+def _result(book: Book, left: Ints, not_saved: Ints) -> int | None:
+    """Which of the blocks that outlive a segment's forward is its result.
+
+    The last one, unless that is a final norm's statistics, which are saved and are smaller than what went before.
+    """
+    if len(not_saved) and book.size[not_saved[-1]] > book.size[left[-1]]:
+        return int(not_saved[-1])
+    return int(left[-1]) if len(left) else None
 
 
 def _squeezed(first: int, last: int, before: int, moments: Ints) -> Floats:
