@@ -106,6 +106,10 @@ SETUPS = {
 }
 
 
+# Before torch 2.6, FSDP2 needs CUDA.
+NEED_CUDA = [name for name in SETUPS if "fsdp2" in name and torch.__version__ < "2.6"]
+
+
 class Fingerprint(Callback):
     def on_train_end(self, trainer, module):
         digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes())

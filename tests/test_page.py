@@ -97,7 +97,7 @@ def test_figures_equal_the_tables(show, profile, report):
     assert profile.findings.message[0] in page.inner_text("#findings")
 
     series = page.evaluate(OPTION, "timeline")["series"]
-    assert max(map(sum, zip(*([y for _, y in each["data"]] for each in series), strict=True))) == worst.peak_bytes
+    assert max(y for _, y in series[-1]["data"]) == worst.peak_bytes
     (host,) = page.evaluate(OPTION, "history")["series"]
     assert [y for _, y in host["data"]] == list(profile.history.host_rss_bytes)
 
@@ -199,7 +199,7 @@ def test_what_is_folded_still_adds_up(show, profile, monkeypatch):
     assert "smaller layer" in page.inner_text("#layers")
     assert table(page)[""] == sum(values(page, "sunburst").values()) == profile.peak_bytes
     series = page.evaluate(OPTION, "timeline")["series"]
-    assert max(map(sum, zip(*([y for _, y in each["data"]] for each in series), strict=True))) == profile.peak_bytes
+    assert max(y for _, y in series[-1]["data"]) == profile.peak_bytes
 
 
 def test_names_stay_text(show):

@@ -37,11 +37,19 @@ def job(oracle_env, python, tmp_path_factory):
     @functools.cache
     def launch(world):
         folder = tmp_path_factory.mktemp(f"world{world}")
-        python(*torchrun(world), rank_setups.__file__, *JOBS[world], env=oracle_env, cwd=folder)
+        names = [name for name in JOBS[world] if name not in rank_setups.NEED_CUDA]
+        try:
+            python(*torchrun(world), rank_setups.__file__, *names, env=oracle_env, cwd=folder)
+        except AssertionError as error:  # returned, or every test would launch it again
+            return error
         return folder
 
     @functools.cache
     def get(world, name):
+        if name in rank_setups.NEED_CUDA:
+            pytest.skip("this torch's FSDP2 does not run on the CPU")
+        if isinstance(launch(world), AssertionError):
+            raise launch(world)
         truth = [json.loads((launch(world) / f"truth{rank}.json").read_text())[name] for rank in range(world)]
         return SimpleNamespace(profile=load(launch(world) / name), truth=truth)
 

@@ -57,11 +57,13 @@ def _treemap() -> TreeMap:
 
 def _timeline() -> Line:
     chart = Line().add_xaxis([])
-    for entry in LEGEND:
+    # The script gives each series the running total, and each is drawn over the next. ECharts' own stacking leaves
+    # slivers between areas with this many steps.
+    for index, entry in enumerate(LEGEND):
         chart.add_yaxis(
             entry.name,
             [],
-            stack="held",
+            z=2 + len(LEGEND) - index,
             is_symbol_show=False,
             label_opts=_NO_LABEL,
             linestyle_opts=opts.LineStyleOpts(width=0),

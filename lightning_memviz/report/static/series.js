@@ -24,6 +24,7 @@ function drawTimeline(view) {
     bands.at(-1).to = times[i + 1] ?? end;
   });
   const markArea = {
+    z: 1,
     silent: true,
     data: bands.map(({ phase, from, to }) => [{
       xAxis: from,
@@ -33,6 +34,7 @@ function drawTimeline(view) {
   };
   const at = times[timeline.peak];
   const markPoint = {
+    z: 20,
     silent: true,
     symbol: "circle",
     symbolSize: 9,
@@ -43,10 +45,10 @@ function drawTimeline(view) {
     },
     data: [{ coord: [at, view.held] }],
   };
-  // Two points a moment: ECharts' own steps leave slivers between stacked areas.
   const steps = (level) => level.flatMap((bytes, moment) => [[times[moment], bytes], [times[moment + 1] ?? end, bytes]]);
+  const stacked = (top) => times.map((_, moment) => sum(levels.slice(0, top + 1).map((level) => (level ? level[moment] : 0))));
   const series = DATA.charts.timeline.series.flatMap((template, i) => (
-    levels[i] ? [{ ...template, data: steps(levels[i]), emphasis: { disabled: true } }] : []));
+    levels[i] ? [{ ...template, data: steps(stacked(i)), emphasis: { disabled: true } }] : []));
   if (series.length) Object.assign(series[0], { markArea, markPoint });
 
   const formatter = ([{ dataIndex }]) => {
@@ -60,10 +62,10 @@ function drawTimeline(view) {
   drawKey("timeline-key", (i) => levels[i]);
   draw("timeline", {
     grid: { ...GRID, bottom: 34 },
-    xAxis: axis({ min: 0, max: end, axisLabel: { showMaxLabel: false, formatter: (ms) => `${+ms.toFixed(2)} ms` } }),
+    xAxis: axis({ min: 0, max: end, axisLabel: { showMaxLabel: false, formatter: (ms) => (end > 3000 ? `${+(ms / 1000).toFixed(3)} s` : `${+ms.toFixed(2)} ms`) } }),
     yAxis: bytesAxis(0, view.held * 1.1),
     dataZoom: [{ ...slider, ...handles }, { ...inside, zoomOnMouseWheel: "ctrl", moveOnMouseWheel: false }],
-    tooltip: { formatter },
+    tooltip: { formatter, axisPointer: { z: 20 } },
     series,
   });
 }

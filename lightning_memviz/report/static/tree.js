@@ -196,8 +196,8 @@ function drawTreemap(items, tooltip, onClick) {
       name: item.branch.name,
       value: item.branch.value,
       itemStyle: nested ? { borderColor: item.colour, borderWidth: 2, gapWidth: 1 } : { color: item.colour, borderColor: themed("card"), borderWidth: 0.5 },
-      label: { show: pixels > 1100, color, formatter: ({ name, value }) => (pixels > 3000 ? `${name}\n${size(value)}` : name) },
-      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => `${name}  ${size(value)}` },
+      label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ name, value }) => (pixels > 4000 ? `${name}\n${size(value)}` : name) },
+      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => (pixels > 16000 ? `${name}  ${size(value)}` : name) },
       children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,
     };
   };
