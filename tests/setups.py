@@ -243,7 +243,6 @@ SETUPS = {
     "compiled": lambda: Setup(Lit(compiled_blocks()), sequences()),
     "compiled_whole": lambda: Setup(torch.compile(Lit(Stack(2)), backend="aot_eager"), sequences()),
     "checkpoint_wrapper": lambda: Setup(Lit(nn.Sequential(*map(checkpoint_wrapper, Stack().blocks))), sequences()),
-    "scripted": lambda: Setup(Lit(nn.Sequential(torch.jit.script(wide()), nn.Linear(128, 8))), rows(2)),
     "weight_norm": lambda: Setup(Lit(nn.utils.parametrizations.weight_norm(nn.Linear(128, 512))), rows()),
     "tiny": lambda: Setup(Lit(mlp(16, 16, 16)), data(16, batch_size=4)),
     "dict_batch": lambda: Setup(AnyBatch(wide()), collated(lambda n: {"x": torch.randn(n, 128), "id": "a"})),
@@ -254,6 +253,8 @@ SETUPS = {
     "late": lambda: Setup(Lit(encoder()), data(32, tokens=500, batches=16), viz={"trace_every_n_steps": 7}),
     "only_late": lambda: Setup(Lit(wide()), rows(12), viz={"trace_steps": 0, "trace_every_n_steps": 5}),
 }
+if hasattr(torch.jit, "script"):  # the newest torch has none
+    SETUPS["scripted"] = lambda: Setup(Lit(nn.Sequential(torch.jit.script(wide()), nn.Linear(128, 8))), rows(2))
 
 
 def build(name):

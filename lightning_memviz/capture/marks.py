@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling
-from torch.jit import ScriptModule
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lightning_memviz.capture.allocator import MAX_EVENTS, Session, now
@@ -65,7 +65,7 @@ class LayerMarks:
         if layers.compiled:
             before, after = PortableHook(enter), PortableHook(leave)
             for module in layers.hookable():
-                if not isinstance(module, ScriptModule):
+                with suppress(RuntimeError):  # a scripted module takes no hooks
                     self._handles.append(module.register_forward_pre_hook(before, prepend=True))
                     self._handles.append(module.register_forward_hook(after, always_call=True))
         else:

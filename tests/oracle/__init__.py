@@ -39,6 +39,10 @@ class Oracle(Callback):
     def peak(self):
         return _read("peak") - self.before
 
+    def teardown(self, *args, **kwargs):
+        # Lightning's `log` methods would keep this model alive into the next one's baseline.
+        del self.log, self.log_dict
+
     def _end(self, trainer, module, outputs, batch, batch_idx, dataloader_idx=0):
         self.peaks[key(trainer.state.stage.value, trainer.current_epoch, len(self._of(trainer)))] = self.peak()
 
