@@ -75,8 +75,7 @@ class _Reader:
         for events in self._memory.values():
             events.sort(key=lambda event: event[0])
         spans = sorted(self._spans + self._module_spans(), key=lambda span: span.start)
-        times = [event[0] for events in self._memory.values() for event in (events[0], events[-1])]
-        steps = sorted(self._steps) or [(min(times + [span.start for span in spans[:1]]), max(times) + 1, 0)]
+        steps = self._step_ranges([span.start for span in spans[:1]])
 
         info = self._document.get("distributedInfo") or {}
         rank = int(info.get("rank", 0))
@@ -101,6 +100,17 @@ class _Reader:
             message += " It names no layers either: record it with with_stack=True for those."
         capture.findings.append(Finding(NOT_MEASURED, rank, "", None, message))
         return capture
+
+    def _step_ranges(self, other_times: list[int]) -> list[tuple[int, int, int]]:
+        times = sorted(event[0] for events in self._memory.values() for event in events)
+        first, steps = min([times[0], *other_times]), sorted(self._steps)
+        if not steps:
+            return [(first, times[-1] + 1, 0)]
+        if any(bisect_left(times, start) < bisect_left(times, end) for start, end, _ in steps):
+            return steps
+        # With stacks, torch 2.5 shrinks each step's range to a sliver at its end.
+        starts = [first, *(end for _, end, _ in steps)]
+        return [(start, end, step) for start, (_, end, step) in zip(starts, steps, strict=False)]
 
     def _recording(self, start: int, end: int, spans: list[Span]) -> Recording:
         layers = list(dict.fromkeys(span.layer for span in spans if span.layer))
