@@ -152,7 +152,7 @@ class _Replay:
         """
         life, role = self._life, self._role[self._born]
         lost[list(life.names)] = False
-        lost &= (role == COLLECTING) | ((role == SHARING) & bool(self._recording.units))
+        lost &= role != COMPUTING
         computing = np.flatnonzero(self._role == COMPUTING)  # the extra last entry is one
         ends = computing[np.searchsorted(computing, self._born[lost])]
         self._died[lost] = np.minimum(self._died[lost], ends)
