@@ -44,15 +44,18 @@ class Allocations:
 # Bytes of one storage: (layer, category, tensor, size, unsharded size or 0). A plain tuple, as there are thousands.
 Piece = tuple[str, int, str, int, int]
 
+# What a census finds: the pieces of each storage, by device and address.
+Storages = dict[str, dict[int, list[Piece]]]
+
 # The category of a step's result. It says only that the block has an owner: its lifetime decides the category.
 RESULT = -1
 
 
 class Sighting(NamedTuple):
-    """A census: the pieces of each storage, by device and address."""
+    """A census, and when it was taken."""
 
     time: int
-    held: dict[str, dict[int, list[Piece]]]
+    held: Storages
 
 
 class Buckets(NamedTuple):

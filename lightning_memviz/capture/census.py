@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.allocator import now
-from lightning_memviz.events import Piece
+from lightning_memviz.events import Storages
 from lightning_memviz.records import COMMUNICATION, HOST
 
 PADDING = "padding"
@@ -64,7 +64,7 @@ class Census:
 
     def __init__(self, deaths: Deaths | None = None) -> None:
         self._deaths = deaths
-        self._held: dict[str, dict[int, list[Piece]]] = defaultdict(dict)
+        self._held: Storages = defaultdict(dict)
         self._rests: dict[tuple[str, int], _Rest] = {}
 
     def claim(
@@ -137,7 +137,7 @@ class Census:
         if left:
             pieces.append((unit, COMMUNICATION, PADDING, left, 0))
 
-    def finish(self) -> dict[str, dict[int, list[Piece]]]:
+    def finish(self) -> Storages:
         for (device, address), rest in self._rests.items():
             pieces = self._held[device][address]
             if rest.padding_of is None:
@@ -147,6 +147,15 @@ class Census:
                 pieces.append((rest.padding_of, COMMUNICATION, PADDING, rest.size, 0))
         self._rests.clear()
         return dict(self._held)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Through any lists and tuples."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
 
 
 def _offset(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_memviz.capture.frames import is_installed, variables
-from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.layers import STEP_METHODS, Layers
 from lightning_memviz.events import Failure
 from lightning_memviz.records import HOST
 from lightning_memviz.units import parse_size
@@ -19,7 +19,6 @@ _HOST_MESSAGES = ("can't allocate memory", "not enough memory", "std::bad_alloc"
 _DEVICE_MESSAGES = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
 _REQUEST = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d+(?:\.\d*)? (?:bytes|[KMGT]iB))")
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_memviz")
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 def out_of_memory_in(exception: BaseException) -> BaseException | None:
@@ -69,7 +68,7 @@ def _phase(frames: list[FrameType], in_module: bool) -> str:
         return "backward"
     # Lightning runs forward inside the optimizer's step, so the innermost sign decides.
     for module, function in reversed(places):
-        if function in _STEPS or (function == "forward" and in_module):
+        if function in STEP_METHODS or (function == "forward" and in_module):
             return "forward"
         if module.startswith("torch.optim") or function in ("optimizer_step", "clip_gradients"):
             return "optimizer"

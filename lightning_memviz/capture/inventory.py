@@ -8,15 +8,14 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from lightning_memviz.capture import strategies, torch_private
-from lightning_memviz.capture.census import Census, Deaths
+from lightning_memviz.capture.census import Census, Deaths, tensors_in
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.reachable import Path, Walker, has_objects, node_of
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.subject import Subject
-from lightning_memviz.events import RESULT, Piece
+from lightning_memviz.events import RESULT, Storages
 from lightning_memviz.records import BUFFERS, GRADIENTS, INPUTS, OPTIMIZER, PARAMETERS, RETAINED, Setup
 
-Held = dict[str, dict[int, list[Piece]]]
 Named = dict[int, tuple[Tensor, str, str]]  # parameters by id, with their layer and name
 OnKept = Callable[[Path, Tensor, int, bool], None]
 
@@ -32,7 +31,7 @@ class Inventory:
 
     def everything(
         self, batch: Any = None, results: Any = None, deaths: Deaths | None = None, on_kept: OnKept | None = None
-    ) -> Held:
+    ) -> Storages:
         """The whole census.
 
         Args:
@@ -52,14 +51,14 @@ class Inventory:
             _claim_all(census, results, RESULT)
             return census.finish()
 
-    def gradients(self, deaths: Deaths) -> Held:
+    def gradients(self, deaths: Deaths) -> Storages:
         census = Census(deaths)
         with torch_private.without_overrides():
             shards = self._claim_communication(census)
             _claim_gradients(census, shards, self._plain_parameters(shards))
             return census.finish()
 
-    def inputs(self, arguments: Any, deaths: Deaths) -> Held:
+    def inputs(self, arguments: Any, deaths: Deaths) -> Storages:
         census = Census(deaths)
         with torch_private.without_overrides():
             _claim_all(census, arguments, INPUTS)
@@ -123,7 +122,7 @@ class Inventory:
                 _, layer, name = plain.get(id(parameter), (None, "", ""))
                 prefix = f"{name}." if name else ""
                 for key, value in state.items():
-                    for tensor in (value,) if type(value) is Tensor else _tensors_in(value):
+                    for tensor in (value,) if type(value) is Tensor else tensors_in(value):  # LBFGS keeps lists
                         if shard:
                             _claim_shard(census, tensor, shard, OPTIMIZER, f".{key}")
                         else:
@@ -196,11 +195,6 @@ def _claim_all(census: Census, value: Any, category: int) -> None:
 
     if value is not None:
         Walker(visit, graphs=category == RESULT).walk([(Path(None, ""), value)])
-
-
-def _tensors_in(state: Any) -> list[Tensor]:
-    """LBFGS keeps lists of tensors."""
-    return [each for each in (state if isinstance(state, list | tuple) else [state]) if isinstance(each, Tensor)]
 
 
 def _is_leaf(tensor: Tensor) -> bool:

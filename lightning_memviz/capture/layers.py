@@ -7,7 +7,7 @@ from lightning_memviz.capture import torch_private
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class Layers:
@@ -48,7 +48,7 @@ class Layers:
         children = torch_private.children(module)
 
         if not compiled:
-            if torch_private.is_compiled_in_place(module) or (not name and _has_compiled(module, _STEPS)):
+            if torch_private.is_compiled_in_place(module) or (not name and _has_compiled(module, STEP_METHODS)):
                 compiled = True
                 self._mark_compiled(hooked_ancestor)
             elif not isinstance(module, _CONTAINERS):  # which are never called

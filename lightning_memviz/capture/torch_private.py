@@ -351,7 +351,7 @@ class ShardedUnit(NamedTuple):
     label: str  # its name in FSDP's profiler labels
     parameters: list[tuple[nn.Module, str, Tensor]]
     gathered: list[Tensor]
-    shared: list[Tensor]  # collective buffers, which belong to no unit in particular
+    shared: list[Any]  # nested tuples that hold collective buffers, which belong to no unit in particular
 
 
 def is_fsdp2(module: nn.Module) -> bool:
@@ -370,7 +370,7 @@ def fsdp2_units(module: nn.Module) -> Iterator[ShardedUnit]:
             gathered += _present(each, "unsharded_accumulated_grad", "_sharded_post_forward_param_data")
             gathered += _present(unsharded, "grad")
         pending = _present(state._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
-        yield ShardedUnit(group._module_fqn or "", parameters, gathered, list(_tensors_in(pending)))
+        yield ShardedUnit(group._module_fqn or "", parameters, gathered, pending)
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -382,11 +382,3 @@ COLLECTIVE_OPERATORS = ("_c10d_functional::", "_c10d_functional_autograd::", "_d
 
 def _present(owner: Any, *names: str) -> list[Any]:
     return [value for name in names if (value := getattr(owner, name, None)) is not None]
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)

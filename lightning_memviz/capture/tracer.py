@@ -9,9 +9,9 @@ from lightning_memviz.capture import counters, torch_private
 from lightning_memviz.capture.allocator import Clock, Session, Unheard, now
 from lightning_memviz.capture.batch import Shapes, glance
 from lightning_memviz.capture.census import Deaths
-from lightning_memviz.capture.inventory import Held, Inventory
+from lightning_memviz.capture.inventory import Inventory
 from lightning_memviz.capture.marks import LayerMarks
-from lightning_memviz.events import Allocations, Kind, Recording, Sighting, Span
+from lightning_memviz.events import Allocations, Kind, Recording, Sighting, Span, Storages
 from lightning_memviz.records import HOST
 
 Hook = Callable[..., None]
@@ -127,7 +127,7 @@ class Tracer:
             if meaning := meanings[label]:
                 recording.spans.append(Span(start, end, *meaning))
 
-    def _sight(self, held: Held) -> None:
+    def _sight(self, held: Storages) -> None:
         self._sightings.append(Sighting(now(), held))
 
     def _sight_inputs(self, arguments: Any) -> None:

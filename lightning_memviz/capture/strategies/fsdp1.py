@@ -5,26 +5,13 @@ from collections.abc import Iterator
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
-from lightning_memviz.capture.census import Census, Part
-from lightning_memviz.capture.strategies.base import Shard, Strategy
+from lightning_memviz.capture.census import Part
+from lightning_memviz.capture.strategies.base import Shard
+from lightning_memviz.capture.strategies.fsdp import FSDP
 from lightning_memviz.events import Kind
-from lightning_memviz.records import COMMUNICATION
 
 
-class FSDP1(Strategy):
-    needs_labels = True
-
-    @property
-    @override
-    def applies(self) -> bool:
-        return any(self._units())
-
-    @override
-    def claim_communication(self, census: Census) -> None:
-        for name, unit in self._units():
-            for tensor in unit.gathered:
-                census.claim(tensor, name, COMMUNICATION, "", whole=True)
-
+class FSDP1(FSDP[torch_private.FlatUnit]):
     @override
     def shards(self) -> Iterator[Shard]:
         for name, unit in self._units():
@@ -37,13 +24,10 @@ class FSDP1(Strategy):
                 yield Shard(original, None, [], [part], name, flat=False)
 
     @override
-    def units(self) -> list[str]:
-        return [name for name, _ in self._units()]
-
-    @override
     def read_label(self, label: str) -> tuple[Kind, str | None] | None:
         return (Kind.SHARDING, None) if label.startswith(torch_private.FSDP1_LABELS) else None
 
+    @override
     def _units(self) -> Iterator[tuple[str, torch_private.FlatUnit]]:
         for name, module in self.layers.modules:
             if id(module) in self.layers.wrappers and (unit := torch_private.fsdp1_unit(module)):

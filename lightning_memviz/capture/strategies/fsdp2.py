@@ -8,29 +8,21 @@ from functools import cached_property
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
-from lightning_memviz.capture.census import Census, Part
-from lightning_memviz.capture.strategies.base import Shard, Strategy
+from lightning_memviz.capture.census import Census, Part, tensors_in
+from lightning_memviz.capture.strategies.base import Shard
+from lightning_memviz.capture.strategies.fsdp import FSDP
 from lightning_memviz.events import Kind
 from lightning_memviz.records import COMMUNICATION
 
 _LABEL = re.compile(r"FSDP::(\w+)(?: \((.*)\)| for (.*))?(?: \[pg=\d+\])?", re.DOTALL)
 
 
-class FSDP2(Strategy):
-    needs_labels = True
-
-    @property
-    @override
-    def applies(self) -> bool:
-        return any(self._units())
-
+class FSDP2(FSDP[torch_private.ShardedUnit]):
     @override
     def claim_communication(self, census: Census) -> None:
-        for name, unit in self._units():
-            for tensor in unit.gathered:
-                census.claim(tensor, name, COMMUNICATION, "", whole=True)
-            for tensor in unit.shared:
-                census.claim(tensor, "", COMMUNICATION, "", whole=True)
+        super().claim_communication(census)
+        for tensor in tensors_in([unit.shared for _, unit in self._units()]):
+            census.claim(tensor, "", COMMUNICATION, "", whole=True)
 
     @override
     def shards(self) -> Iterator[Shard]:
@@ -39,10 +31,6 @@ class FSDP2(Strategy):
                 part = Part(self.layers.name_of.get(id(module), unit_name), name, 0, parameter.numel())
                 gradients = [] if parameter.grad is None else [parameter.grad]
                 yield Shard(parameter, parameter, gradients, [part], unit_name, flat=False)
-
-    @override
-    def units(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self._units()))
 
     @override
     def read_label(self, label: str) -> tuple[Kind, str | None] | None:
@@ -60,6 +48,7 @@ class FSDP2(Strategy):
         uses = Counter(label for label, _ in pairs)
         return {label: name for label, name in pairs if uses[label] == 1}
 
+    @override
     def _units(self) -> Iterator[tuple[str, torch_private.ShardedUnit]]:
         for name, module in self.layers.modules:
             if torch_private.is_fsdp2(module):
