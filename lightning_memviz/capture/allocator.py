@@ -90,7 +90,6 @@ class Session:
         if Session.running is not self:
             return
         Session.running = None
-        torch_private.cpp_log_level().value = self._log_level
         try:
             if self.is_recording() and not torch_private.python_profiler_is_recording():
                 self._results.append(torch_private.stop_profiler())
@@ -98,6 +97,8 @@ class Session:
                 self._lost = Unheard("another profiler was started in mid-batch, and took over")
         except (TypeError, RuntimeError) as error:
             self._lost = _unsupported(error)
+        finally:
+            torch_private.cpp_log_level().value = self._log_level
 
     def events(self, device: torch.device) -> tuple[dict[str, Allocations], list[torch_private.Range]]:
         """What was heard, once stopped."""
@@ -120,7 +121,8 @@ class Session:
     def _start(self) -> None:
         torch_private.start_profiler(labels=self._labels, operators=self._operators)
         Session.running = self
-        # The host allocator logs a warning about frees of blocks older than the session, which the census covers.
+        # torch warns of frees of host blocks older than the session, which the census covers, and on stopping that
+        # Kineto kept no copy of the events.
         level = torch_private.cpp_log_level()
         self._log_level = level.value
         if level.value == 1:

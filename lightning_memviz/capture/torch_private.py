@@ -30,7 +30,12 @@ class Range(NamedTuple):
 
 
 def start_profiler(*, labels: bool, operators: bool) -> None:
-    """Record allocations and autograd nodes, and if asked ``record_function`` labels and operators too."""
+    """Record allocations and autograd nodes, and if asked ``record_function`` labels and operators too.
+
+    torch records those itself, but will not start without Kineto. Prepared for the CPU, Kineto would copy every
+    event, and on a GPU have CUPTI trace every CUDA call; prepared for nothing, it traces everything. So it is
+    prepared for MTIA, where it finds nothing to do.
+    """
     api = _C._profiler
     config = api.ProfilerConfig(api.ProfilerState.KINETO, False, True, False, False, False, api._ExperimentalConfig())
     scopes = {api.RecordScope.BACKWARD_FUNCTION}
@@ -43,7 +48,7 @@ def start_profiler(*, labels: bool, operators: bool) -> None:
     if quieten:
         os.environ["KINETO_LOG_LEVEL"] = "6"
     try:
-        _C._autograd._prepare_profiler(config, {api.ProfilerActivity.CPU})
+        _C._autograd._prepare_profiler(config, {api.ProfilerActivity.MTIA})
         _C._autograd._enable_profiler(config, {api.ProfilerActivity.CPU}, scopes)
     finally:
         if quieten:
@@ -122,6 +127,8 @@ def read_events(
         elif kind is failure:
             # It does not say which device failed; the exception will.
             host.failed = max(host.failed or 0, event.start_time_ns)
+        else:  # torch nests by time alone, so a span of any kind may hold allocations
+            events.extend(event.children)
     return len(events) <= limit
 
 
