@@ -114,8 +114,8 @@ class MemoryVizCallback(_Callback):
 
     @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if (recorder := self._recorder) and recorder.subject:  # as _tell, less one call for each batch
-            recorder.guard.run(recorder.batch_start, TRAIN, batch, batch_idx)
+        if self._recorder and not self._recorder.lull.takes(batch, batch_idx):
+            self._tell(Recorder.batch_start, TRAIN, batch, batch_idx)
 
     @override
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -134,8 +134,10 @@ class MemoryVizCallback(_Callback):
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (recorder := self._recorder) and recorder.subject:
-            recorder.guard.run(recorder.batch_end, batch, outputs, batch_idx)
+        if self._recorder and (lull := self._recorder.lull).running:
+            lull.end_batch(trainer.global_step)
+        else:
+            self._tell(Recorder.batch_end, batch, outputs, batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -180,6 +182,7 @@ class MemoryVizCallback(_Callback):
     def _tell(self, action: Callable[..., None], *args: Any) -> None:
         recorder = self._recorder
         if recorder and recorder.subject:
+            recorder.guard.run(recorder.end_lull)
             recorder.guard.run(action, recorder, *args)
 
     def _attach(self, recorder: Recorder, trainer: Any, is_new: bool) -> None:

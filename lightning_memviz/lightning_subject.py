@@ -25,7 +25,7 @@ class TrainerSubject(Subject):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.hook_optimizers = not trainer.lightning_module.automatic_optimization
-        self._mark: int | None = None
+        self.takes_lulls = not self.hook_optimizers  # there `global_step` is the update mark
 
     @property
     @override
@@ -66,14 +66,13 @@ class TrainerSubject(Subject):
 
     @override
     def barren(self) -> list[Any]:
-        return [*self._trainer.loggers, self._trainer.profiler]
+        counters = (value for loop in self._loops() for name, value in vars(loop).items() if name.endswith("_progress"))
+        return [*self._trainer.loggers, self._trainer.profiler, *counters]
 
     @override
     def reset_each_epoch(self) -> list[Any]:
         """The metrics that were given to ``self.log``."""
-        loops = [getattr(self._trainer, name) for name in _LOOPS]
-        loops += [self._trainer.fit_loop.epoch_loop, self._trainer.fit_loop.epoch_loop.val_loop]
-        collections = (vars(loop).get("_results") or {} for loop in loops)
+        collections = (vars(loop).get("_results") or {} for loop in self._loops())
         return [getattr(result, "value", None) for results in collections for result in results.values()]
 
     @override
@@ -118,17 +117,20 @@ class TrainerSubject(Subject):
         return None if self.hook_optimizers else not self._trainer.fit_loop._should_accumulate()
 
     @override
-    def has_updated(self) -> bool:
-        before, self._mark = self._mark, self._update_mark() if self.hook_optimizers else self._trainer.global_step
-        return self._mark is None or self._mark != before
-
-    def _update_mark(self) -> int | None:
+    def update_mark(self) -> int | None:
         """Lightning does not count the steps of raw optimizers, so some parameters' version counters are added."""
         mark: int = self._trainer.global_step
+        if not self.hook_optimizers:
+            return mark
         groups = [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
         for parameters in groups:
             mark += sum(map(torch_private.version, parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1]))
         return mark if groups else None
+
+    def _loops(self) -> list[Any]:
+        epoch = self._trainer.fit_loop.epoch_loop
+        inner = (epoch, epoch.val_loop, epoch.automatic_optimization, epoch.manual_optimization)
+        return [*(getattr(self._trainer, name) for name in _LOOPS), *inner]
 
 
 def _class_names(instance: object) -> set[str]:

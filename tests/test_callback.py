@@ -273,3 +273,28 @@ def test_a_kept_callback_keeps_no_model_and_pickles():
     copy = pickle.loads(pickle.dumps(callback))
     trainer(copy).fit(Lit(), data())
     assert len(copy.profile.batches) == 3
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_steps_are_counted_through_batches_in_which_nothing_is_due(accumulate):
+    options = {"accumulate_grad_batches": accumulate, "val_check_interval": 31, "max_epochs": 2}
+    viz = {"trace_steps": 1, "trace_every_n_steps": 17, "log_every_n_steps": 7}
+    profile = fit(loader=data(batches=30 * accumulate + 3), validation=data(batches=1), viz=viz, **options).profile
+    steps = 2 * (30 + 3 // accumulate)
+    traced = profile.batches.query("stage == 'train'")
+    assert list(traced.step) == list(traced.global_step) == sorted([*range(0, steps, 17)] * accumulate)
+    assert list(profile.history.query("stage == 'train'").step) == list(range(6, steps, 7))
+
+
+def test_a_batch_that_cannot_be_glanced_at_is_one_warning(lenient, recwarn):
+    class Odd(dict):
+        def items(self):
+            raise NotImplementedError("no items")
+
+    class Swapping(Lit):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return Odd({0: batch[0]}) if self.global_step == 6 else batch
+
+    fit(model := Swapping(), data(batches=9))
+    (warning,) = (str(each.message) for each in recwarn if "lightning_memviz" in str(each.message))
+    assert "no items" in warning and model.global_step == 9

@@ -1,6 +1,7 @@
 """Real loggers, offline, read back from what they stored."""
 
 import gzip
+import inspect
 import io
 import json
 import zipfile
@@ -121,7 +122,9 @@ def test_wandb(tmp_path):
 
 def test_comet(tmp_path):
     off = dict.fromkeys(("log_env_details", "log_code", "log_git_metadata", "log_git_patch"), False)
-    logger = loggers.CometLogger(offline_directory=str(tmp_path), auto_output_logging=False, **off)
+    is_old = "save_dir" in inspect.signature(loggers.CometLogger).parameters  # as in Lightning 2.4
+    folder = {"save_dir" if is_old else "offline_directory": str(tmp_path)}
+    logger = loggers.CometLogger(auto_output_logging=False, **folder, **off)
     try:
         profile = fit(logger=logger, **EVERY_STEP).profile
     finally:

@@ -24,6 +24,7 @@ _LARGE = 1000
 _PROBE = 16
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
 _SEQUENCES = (list, tuple, deque, set, frozenset)
+_CONTAINERS = frozenset({dict, *_SEQUENCES})  # these very types, whose truth is no code of the user's
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.FrameType)
 _NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _BARREN_PACKAGES = tuple(
@@ -152,9 +153,10 @@ class Walker:
     def _attributes(self, owner: Any, state: dict[str, Any], path: Path, depth: int, *, is_module: bool) -> None:
         internal = torch_private.MODULE_INTERNALS if is_module else ()
         for name, value in list(dict.items(state)):
-            if type(value) not in _ATOMS and name not in internal and type(name) is str:
-                if name.startswith(torch_private.WRAPPER_STATE):
-                    continue
+            kind = type(value)
+            if kind in _ATOMS or (kind in _CONTAINERS and not value) or id(value) in self._seen:
+                continue
+            if type(name) is str and name not in internal and not name.startswith(torch_private.WRAPPER_STATE):
                 self._tick()
                 self._follow(value, path if path.closed else Path(path, name, owner), depth)
         if is_module and path.layer is None:  # a module outside the model: an EMA copy, a callback's metric

@@ -20,6 +20,7 @@ class Root(NamedTuple):
 
 class Subject(ABC):
     hook_optimizers = True  # False where the front end itself says when the optimizer runs
+    takes_lulls = False  # True where the front end can note batches in a `Lull`
     inputs_from_calls = False  # True where the front end never sees the batch
 
     @property
@@ -50,9 +51,9 @@ class Subject(ABC):
         """Whether the batch that is about to run ends a step, or None if that cannot be known."""
         return True
 
-    def has_updated(self) -> bool:
-        """Since this was last asked. Where there is no optimizer to observe, each batch counts as an update."""
-        return True
+    def update_mark(self) -> int | None:
+        """A number that changes with each update. None where there is no optimizer to observe."""
+        return None
 
     def barren(self) -> list[Any]:
         """Objects that are not worth searching."""

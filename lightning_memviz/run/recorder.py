@@ -24,6 +24,7 @@ from lightning_memviz.run import oom
 from lightning_memviz.run.archive import Archive, new_capture
 from lightning_memviz.run.gaps import gaps
 from lightning_memviz.run.guard import Guard, warn
+from lightning_memviz.run.lull import Lull
 from lightning_memviz.run.options import DEFAULT_WATCH_STEPS, Options
 from lightning_memviz.run.points import Points
 from lightning_memviz.run.publisher import Publisher
@@ -57,6 +58,7 @@ class Recorder:
         self.schedule = Schedule(options)
         self.watch = Watch(self.capture, self.schedule)
         self.points = Points(self.capture)
+        self.lull = Lull()
         self.subject: Subject | None = None
         self.tracer: Tracer | None = None
         # The batch that is running:
@@ -100,7 +102,7 @@ class Recorder:
         stage, subject, schedule = self._stage, self.subject, self.schedule
         if not stage or not subject:
             return
-        updated = stage == TRAIN and subject.has_updated()
+        updated = stage == TRAIN and schedule.has_updated(subject.update_mark())
         if self.tracer:
             with _collector_paused():
                 if batch is not None:  # with `dataloader_iter`, the batch is known only now
@@ -124,6 +126,18 @@ class Recorder:
             self._publish(self._round, FIRST_WAIT_SECONDS)
         elif watching:
             self.publisher.scalars(self._worst)
+        if stage == TRAIN and subject.takes_lulls and (self._has_published or not self._traced):
+            # A batch ends one step at most, and the one that brings a search or a reading is no part of the lull.
+            due = min(SEARCH_EVERY - count % SEARCH_EVERY, self._watch_every - schedule.step % self._watch_every)
+            self.lull = Lull(*schedule.untraced_ahead(due - 1))
+
+    def end_lull(self) -> None:
+        """Catch up with it. A front end that takes lulls calls this before all else."""
+        lull, self.lull = self.lull, Lull()
+        for mark in lull.marks:
+            self.schedule.finish_batch(TRAIN, self.schedule.has_updated(mark))
+        if lull.running:
+            self._stage, (self._batch_idx, self._shapes) = TRAIN, lull.running
 
     def drop_batch(self) -> None:
         """The batch is over, whether or not we were told of its end."""
@@ -133,7 +147,9 @@ class Recorder:
 
     def epoch_start(self) -> None:
         if self.subject:
-            self.subject.has_updated()  # a resume or a callback may have changed the weights since
+            self.schedule.has_updated(
+                self.subject.update_mark()
+            )  # a resume or a callback may have changed the weights since
 
     def epoch_edge(self, ended: str | None) -> None:
         self.drop_batch()

@@ -1,5 +1,6 @@
 """Counts steps, and decides which batches to trace."""
 
+import math
 from collections import Counter
 from enum import Enum
 
@@ -25,7 +26,8 @@ class Schedule:
         self.step = 0  # finished so far
         self.batches: Counter[str] = Counter()  # finished so far, by stage
         self._in_step = 0
-        self._has_updated = False
+        self._mark: int | None = None
+        self._ever_updated = False
         self._largest: dict[str, int] = {}
         self._retraces = 0
 
@@ -52,16 +54,29 @@ class Schedule:
             self._largest[stage] = max(elements, largest or 0)
         return decision
 
+    def untraced_ahead(self, most: int) -> tuple[int, float]:
+        """How many of the next training batches will not be traced, so long as none has more elements than this."""
+        if not self._ever_updated or self.step < self._options.trace_steps:
+            return 0, 0
+        every = self._options.trace_every_n_steps
+        largest = self._largest.get(TRAIN, math.inf) if self._retraces < MAX_RETRACES else math.inf
+        return min(most, -self.step % every) if every else most, CLEARLY_LARGER * largest
+
+    def has_updated(self, mark: int | None) -> bool:
+        """Since the subject's last update mark. Where it has none, each batch counts as an update."""
+        before, self._mark = self._mark, mark
+        return mark is None or mark != before
+
     def finish_batch(self, stage: str, updated: bool) -> bool:
         """Whether that was the end of a step."""
         self.batches[stage] += 1
         if stage != TRAIN:
             return False
         self._in_step += 1
-        self._has_updated |= updated
+        self._ever_updated |= updated
         # Where no update can be observed, each batch is a step.
-        if not updated and (self._has_updated or self.batches[TRAIN] < MAX_BATCHES_TO_FIRST_UPDATE):
+        if not updated and (self._ever_updated or self.batches[TRAIN] < MAX_BATCHES_TO_FIRST_UPDATE):
             return False
-        self.step += 1 if self._has_updated else self._in_step
+        self.step += 1 if self._ever_updated else self._in_step
         self._in_step = 0
         return True

@@ -14,10 +14,10 @@ from lightning_memviz.units import MIB
 SEARCH_EVERY = 12  # batches: as often as a search is considered
 EARLY_BATCHES = (12, 24, 48, 72, 96)  # of each stage, after which it is not put off
 EARLY_EPOCH_EDGES = 12
-TIME_SHARE = 0.002  # of the run, for later searches
+TIME_SHARE = 0.001  # of the run, for later searches
 TIME_SHARE_WHILE_GROWING = 0.03
 GROWING_BYTES = 4 * MIB
-LEVEL_SECONDS = 0.1  # between looks at whether memory is growing
+LEVEL_SECONDS = 0.25  # between looks at whether memory is growing
 _GROWTH_CODES = ("leak", "host_growth")
 
 
