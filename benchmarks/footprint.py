@@ -1,5 +1,6 @@
 """All that the callback adds to a distilgpt2 run, and how long the package takes to start."""
 
+import contextlib
 import json
 import os
 import resource
@@ -9,35 +10,27 @@ import sys
 import time
 from pathlib import Path
 
+from stopwatch import stopwatch
+
 
 def run_distilgpt2(with_callback):
-    """Our time is taken inside our own hooks, as a step's noise is larger than all of it."""
     import lightning as L
     import psutil
     from distilgpt2 import QUIET, FineTuner, sums
 
     model, loader = FineTuner(), sums()
-    callbacks, spent = [], [0.0]
+    callbacks, watch = [], contextlib.nullcontext([])
+    started = time.perf_counter()
     if with_callback:
-        started = time.perf_counter()
         from lightning_memviz import MemoryVizCallback
 
-        def timed(hook):
-            def call(*args, **kwargs):
-                started = time.perf_counter()
-                hook(*args, **kwargs)
-                spent.append(time.perf_counter() - started)
-
-            return call
-
-        callbacks = [callback := MemoryVizCallback(verbose=False)]
-        for name in ("setup", "teardown", *(name for name in vars(MemoryVizCallback) if name.startswith("on_"))):
-            setattr(callback, name, timed(getattr(callback, name)))
-        spent.append(time.perf_counter() - started)
+        callbacks, watch = [MemoryVizCallback(verbose=False)], stopwatch(MemoryVizCallback)
+    importing = time.perf_counter() - started
     trainer = L.Trainer(callbacks=callbacks, accelerator="cpu", max_epochs=1, **QUIET)
-    trainer.fit(model, loader)
+    with watch as spent:
+        trainer.fit(model, loader)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps([sum(spent), peak, psutil.Process().memory_info().rss / 2**20]))
+    print(json.dumps([importing + sum(spent), peak, psutil.Process().memory_info().rss / 2**20]))
 
 
 def seconds(*command):

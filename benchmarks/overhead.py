@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from peers import MemTrackerPeer, ProfilerPeer
 
 from lightning_memviz import MemoryVizCallback
+from lightning_memviz.capture.allocator import Session
 
 
 class Switch(Callback):
@@ -33,6 +34,18 @@ class Switch(Callback):
     def seconds_a_batch(self):
         blocks = [later - earlier for earlier, later in zip(self.starts, self.starts[1:], strict=False)]
         return [statistics.mean(blocks[turn::2]) / self.block for turn in (0, 1)]
+
+
+class EventsAlone(Callback):
+    """The floor: torch records the events and hands them to Python, and nothing is made of them."""
+
+    def on_train_batch_start(self, *args):
+        self.session = Session(labels=False, operators=False)
+
+    def on_train_batch_end(self, trainer, module, *args):
+        self.session.stop()
+        self.session.events(module.device)
+        del self.session
 
 
 def measure(name, tool, workload, *, runs, turns, block=1, skip=1):
@@ -57,6 +70,7 @@ def main():
     ):
         print(f"\n{title}")
         measure("lightning_memviz", tracing, workload, runs=7, turns=turns)
+        measure("torch's events alone", EventsAlone, workload, runs=5, turns=turns)
         if with_peers:
             measure("MemTracker", MemTrackerPeer, workload, runs=1, turns=peer_turns)
             measure("torch.profiler", ProfilerPeer, workload, runs=1, turns=peer_turns)

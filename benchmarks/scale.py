@@ -1,6 +1,7 @@
 """Large jobs: merging many ranks, large pages, and how our cost grows with the work."""
 
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -11,9 +12,11 @@ import synthetic
 import workloads
 from browser import CHROMIUM, chromium
 from helpers import trainer
+from stopwatch import stopwatch
 
 from lightning_memviz import MemoryVizCallback
-from lightning_memviz.run.guard import Guard
+
+PAIRS = 7
 
 
 def merging():
@@ -44,46 +47,43 @@ def pages():
         print(f"  {title:<15} {path.stat().st_size / 1e6:.1f} MB  {ready}")
 
 
-def our_cost(modules=150, steps=3, accumulate=1, length=0):
-    """Seconds spent in our own code, and then in another run the most bytes that Python and NumPy held."""
+def fit(modules=150, steps=3, accumulate=1, length=0):
+    """The most bytes that Python and NumPy held beyond the start, if tracemalloc is on."""
+    model, loader = workloads.tiny_modules(max(length, steps * accumulate), modules)
+    runner = trainer(MemoryVizCallback(trace_steps=steps, verbose=False), accumulate_grad_batches=accumulate)
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
+    runner.fit(model, loader)
+    return tracemalloc.get_traced_memory()[1] - before
 
-    def fit():
-        model, loader = workloads.tiny_modules(max(length, steps * accumulate), modules)
-        runner = trainer(MemoryVizCallback(trace_steps=steps, verbose=False), accumulate_grad_batches=accumulate)
-        tracemalloc.reset_peak()
-        before = tracemalloc.get_traced_memory()[0]
-        runner.fit(model, loader)
-        return tracemalloc.get_traced_memory()[1] - before
 
-    spent, run = [], Guard.run
+def our_seconds(**work):
+    with stopwatch(MemoryVizCallback) as spent:
+        fit(**work)
+    return sum(spent)
 
-    def timed(*args):
-        started = time.perf_counter()
-        run(*args)
-        spent.append(time.perf_counter() - started)
 
-    Guard.run = timed
-    fit()
-    Guard.run = run
+def our_bytes(**work):
     tracemalloc.start()
-    held = fit()
+    held = fit(**work)
     tracemalloc.stop()
-    return sum(spent), held
+    return held
 
 
 def growth():
-    print("\nOur time and memory at ten times the work (target 10x at most)")
-    our_cost()
+    print(f"\nOur time, the median of {PAIRS} pairs of runs, and memory at ten times the work (target 10x at most)")
+    fit()
     for name, small, others in (
         ("modules", 300, {}),
         ("steps", 3, {}),
         ("accumulate", 1, {}),
         ("length", 500, {"modules": 6}),
     ):
-        (time_a, held_a), (time_b, held_b) = (our_cost(**{name: n}, **others) for n in (small, 10 * small))
-        print(
-            f"  {name:<11} {small:>4} to {10 * small:<5} time {time_b / time_a:4.1f}x  memory {held_b / held_a:4.1f}x"
-        )
+        less, more = ({name: amount, **others} for amount in (small, 10 * small))
+        ratios = [our_seconds(**more) / our_seconds(**less) for _ in range(PAIRS)]
+        times = f"{statistics.median(ratios):4.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+        memory = our_bytes(**more) / our_bytes(**less)
+        print(f"  {name:<11} {small:>4} to {10 * small:<5} time {times}  memory {memory:4.1f}x")
 
 
 def main():

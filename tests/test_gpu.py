@@ -3,6 +3,7 @@
 import statistics
 import time
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import setups
@@ -30,6 +31,19 @@ class Counters(Callback):
 
     def on_train_batch_end(self, *args):
         self.peaks.append(torch.cuda.max_memory_allocated())
+
+
+class Clock(Callback):
+    def __init__(self):
+        self.times = []
+
+    def on_train_batch_end(self, *args):
+        torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+    def steps(self):
+        """Entry i is the seconds of batch i + 1."""
+        return [later - earlier for earlier, later in pairwise(self.times)]
 
 
 def agrees(model, loader, **options):
@@ -137,17 +151,27 @@ assert list(rows.peak_bytes) == counters.peaks[:3]
 def test_overhead_is_reported(capsys):
     """It prints the ratio for docs/benchmarks.md. A test has no speed target."""
 
-    class Clock(Callback):
-        def __init__(self):
-            self.times = []
-
-        def on_train_batch_end(self, *args):
-            torch.cuda.synchronize()
-            self.times.append(time.perf_counter())
-
     clock, callback = Clock(), MemoryVizCallback(trace_steps=0, trace_every_n_steps=2, verbose=False)
     trainer(callback, clock, **ONE_GPU).fit(Lit(Stack(12, 1024, 4096)), data(512, 1024, batches=30))
-    steps = [later - earlier for earlier, later in zip(clock.times[5:], clock.times[6:], strict=False)]
+    steps = clock.steps()[5:]
     with capsys.disabled():
         print(f"\ntraced / plain batch: {statistics.median(steps[::2]) / statistics.median(steps[1::2]):.2f}x")
     assert list(callback.profile.batches.query("device == @GPU").step) == list(range(2, 30, 2))
+
+
+def test_what_outlasts_the_first_trace_is_reported(python, capsys):
+    """torch's profiler loads CUPTI for good. That takes a new process to see, and a model of many small kernels."""
+    script = """
+import statistics
+from helpers import *
+from test_gpu import Clock, on_gpu
+clock, viz = Clock(), {"trace_steps": 0, "trace_every_n_steps": 300, "log_every_n_steps": 100}
+on_gpu(Lit(Stack(24)), data(64, batches=500), callbacks=[clock], viz=viz)
+print(statistics.median(clock.steps()[320:]) / statistics.median(clock.steps()[100:290]))
+"""
+    ratio = float(python("-c", script).stdout)
+    profile = load("memviz")
+    outside = (profile.history.device_used_bytes - profile.history.reserved_bytes).tolist()
+    with capsys.disabled():
+        print(f"\nafter / before the first trace: {ratio:.3f}x; {outside[-1] - outside[1]:+,} bytes on the device")
+    assert list(profile.batches.query("device == @GPU").step) == [300]
