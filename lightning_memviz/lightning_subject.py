@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.layers import class_name
 from lightning_memviz.capture.subject import Root, Subject
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
@@ -30,7 +31,7 @@ class TrainerSubject(Subject):
     @property
     @override
     def name(self) -> str:
-        return type(self._trainer.lightning_module).__name__
+        return class_name(self._trainer.lightning_module)
 
     @property
     @override

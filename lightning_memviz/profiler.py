@@ -14,7 +14,7 @@ from typing_extensions import Self, override
 
 from lightning_memviz.analysis.job import Job
 from lightning_memviz.capture.frames import users_variables
-from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.layers import Layers, class_name
 from lightning_memviz.capture.subject import Root, Subject
 from lightning_memviz.profile import Profile
 from lightning_memviz.records import TRAIN
@@ -134,7 +134,7 @@ class _Loop(Subject):
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
         self._frame: FrameType | None = None
-        self._name = type([module for name, module in Layers(model).modules if not name][-1]).__name__
+        self._name = class_name([module for name, module in Layers(model).modules if not name][-1])
         self._device = torch.device("cpu")
 
     @contextlib.contextmanager

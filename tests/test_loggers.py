@@ -181,3 +181,12 @@ def test_names_stay_text_in_csv_and_terminal(capsys):
     assert stored >= {f"net.{name}" for name in HOSTILE_NAMES}
     text = capsys.readouterr().out + Path(callback.dirpath, "memory.log").read_text(encoding="utf-8")
     assert "\x1b" not in text and "\\x1b[31m" in text
+
+
+def test_tensorboard_with_a_remote_folder(tmp_path):
+    logger = loggers.TensorBoardLogger(f"memory://{tmp_path.name}")
+    callback = fit(logger=logger)
+    files = fsspec.filesystem("memory")
+    (events,) = files.glob(f"{logger.log_dir}/events.*")
+    assert files.cat(f"{logger.log_dir}/memviz/report.html").decode() == callback.profile.to_html()
+    assert b"memory/report" in files.cat(events)

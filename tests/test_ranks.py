@@ -180,3 +180,17 @@ def test_gathered_parameters_rise_and_fall_under_their_unit(job, name):
         )
     level = profile.timeline.query("rank == 0 and trace == 2 and category == 'communication'").bytes
     assert level.iloc[0] < BLOCK / 10 and level.iloc[-1] < BLOCK / 10 and level.max() >= 2 * BLOCK
+
+
+@pytest.mark.skipif("fsdp2" in rank_setups.NEED_CUDA, reason="this torch's FSDP2 does not run on the CPU")
+def test_a_sharded_model_keeps_the_name_of_its_class(python):
+    script = """
+from rank_setups import *
+from lightning_memviz import MemoryProfiler
+distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+model = fully_shard(Net(), mesh=distributed.device_mesh.init_device_mesh("cpu", (1,)))
+with MemoryProfiler(model, verbose=False) as profiler:
+    profiler.step()
+print(type(model).__name__, profiler.profile.tree().name)
+"""
+    assert python("-c", script).stdout.split() == ["FSDPNet", "Net"]

@@ -80,6 +80,13 @@ class Layers:
             self.compiled.append(name)
 
 
+def class_name(module: nn.Module) -> str:
+    """As the user wrote it. ``fully_shard`` gives a module a class of its own making, whose last base is the user's."""
+    kind = type(module)
+    made_up = torch_private.is_fsdp2(module) and kind.__name__ == f"FSDP{kind.__bases__[-1].__name__}"
+    return (kind.__bases__[-1] if made_up else kind).__name__
+
+
 def _has_compiled(module: nn.Module, methods: tuple[str, ...]) -> bool:
     for method in methods:
         function = module.__dict__.get(method) or getattr(type(module), method, None)

@@ -27,7 +27,7 @@ def movement(compared: Comparison) -> str:
 
 
 def comparison(compared: Comparison) -> str:
-    lines = [change(compared), movement(compared), "", *_table("By category", compared.by_category())]
+    lines = [change(compared), movement(compared), "", *_table("By category", compared.by_category(), by_layer=False)]
     if layers := compared.by_layer():
         lines += ["", *_table("By layer", layers)]
     return "\n".join(lines)
@@ -60,12 +60,11 @@ def check(job: Job, worst: Batch, limit: int, compared: Comparison | None, *, ra
     return "\n".join(lines)
 
 
-def _table(title: str, rows: Sequence[Difference]) -> list[str]:
+def _table(title: str, rows: Sequence[Difference], *, by_layer: bool = True) -> list[str]:
     shown = rows[:_ROWS]
-    by_layer = title != "By category"
-    labels = [
-        f"  {printable(layer_label(row.layer))}  {row.category}" if by_layer else f"  {row.category}" for row in shown
-    ]
+    layers = [f"{printable(layer_label(row.layer))}  " if by_layer else "" for row in shown]
+    indent = max(map(len, layers), default=0)
+    labels = [f"  {layer:<{indent}}{row.category}" for layer, row in zip(layers, shown, strict=True)]
     width = max(map(len, [title, *labels]))
     lines = [f"{title:<{width}} {'before':>11} {'after':>11} {'change':>12}"]
     for label, row in zip(labels, shown, strict=True):

@@ -58,7 +58,8 @@ def _plans(batch: Batch) -> list[_Plan]:
         blocks = [name for name in members if name in children]
         if is_stack(parent) and len(blocks) == len(members):
             pattern = f"{parent}.*" if parent else "*"
-            advice = f"Run each of {pattern} ({len(members)} of them) through torch.utils.checkpoint."
+            which = f"{pattern} ({len(members)} of them)" if parent else f"the model's {len(members)} blocks"
+            advice = f"Run each of {which} through torch.utils.checkpoint."
             each.append(_Plan(pattern, advice, [[name] for name in members]))
         elif is_stack(parent):
             count = math.isqrt(len(members))

@@ -13,10 +13,13 @@ start(() => {
   if (!byId("changes")) return;
   const deltas = DATA.changes.map((change) => change[2]);
   const labels = DATA.changes.map(([layer, category]) => `${layer} · ${LEGEND[category].name}`);
-  const width = Math.min(420, byId("changes").clientWidth * 0.5);
+  // ECharts' own guess at the labels' room cuts off their beginnings.
+  const ruler = Object.assign(el("canvas").getContext("2d"), { font: `12px ${getComputedStyle(document.body).fontFamily}` });
+  const longest = Math.max(...labels.map((label) => ruler.measureText(label).width));
+  const width = Math.min(longest + 16, 420, byId("changes").clientWidth * 0.5);
   byId("changes").style.height = `${40 + 26 * labels.length}px`;
   draw("changes", {
-    grid,
+    grid: { ...grid, left: width + 10, bottom: 26, containLabel: false },
     xAxis: bytesAxis(Math.min(0, ...deltas), Math.max(0, ...deltas)),
     yAxis: axis({ data: labels, inverse: true, axisLine: { onZero: false }, axisLabel: { width, overflow: "truncate", interval: 0 } }),
     tooltip: { formatter: ([{ dataIndex: i }]) => tip(DATA.changes[i][0], "", [[DATA.changes[i][1], LEGEND[DATA.changes[i][1]].name, deltas[i]]]) },

@@ -169,7 +169,8 @@ function drawSunburst(items, root, tooltip, onClick) {
       children: item.children.map((child) => convert(child, depth + 1)),
     };
   };
-  const centre = { text: size(root.value).replace(" ", "\n"), fill: themed("ink"), fontSize: 16, fontWeight: 700, align: "center" };
+  // ECharts takes a line's height from a Chinese glyph, which not every machine has a font for.
+  const centre = { text: size(root.value).replace(" ", "\n"), fill: themed("ink"), fontSize: 16, lineHeight: 18, fontWeight: 700, align: "center" };
   draw("sunburst", {
     tooltip,
     graphic: [{ type: "text", left: "center", top: "middle", style: centre, tooltip: { show: false } }],
