@@ -56,8 +56,8 @@ def measure(name, tool, workload, *, runs, turns, block=1, skip=1):
         found.append(switch.seconds_a_batch())
     ratios = [with_tool / plain for with_tool, plain in found]
     plain = statistics.median(plain for _, plain in found) * 1000
-    spread = f"{min(ratios):.3f} to {max(ratios):.3f} in {runs} runs; a plain batch takes {plain:.2f} ms"
-    print(f"  {name:<20}{statistics.median(ratios):8.3f}x  ({spread})", flush=True)
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f} in {runs} runs" if runs > 1 else "one run"
+    print(f"  {name:<20}{statistics.median(ratios):8.3f}x  ({spread}; a plain batch takes {plain:.2f} ms)", flush=True)
 
 
 def main():
