@@ -106,8 +106,8 @@ SETUPS = {
 }
 
 
-# Before torch 2.6, FSDP2 needs CUDA.
-NEED_CUDA = [name for name in SETUPS if "fsdp2" in name and torch.__version__ < "2.6"]
+# In older torch, the CPU's stand-in for a stream lacks what FSDP2 calls.
+NEED_CUDA = [name for name in SETUPS if "fsdp2" in name and not hasattr(torch.cpu.Stream, "record_event")]
 
 
 class Fingerprint(Callback):
