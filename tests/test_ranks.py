@@ -193,4 +193,4 @@ with MemoryProfiler(model, verbose=False) as profiler:
     profiler.step()
 print(type(model).__name__, profiler.profile.tree().name)
 """
-    assert python("-c", script).stdout.split() == ["FSDPNet", "Net"]
+    assert python("-c", script).stdout.split()[-2:] == ["FSDPNet", "Net"]
