@@ -1,4 +1,4 @@
-"""FSDP2 on two ranks: two GPUs where there are any, else two CPU processes."""
+"""FSDP2 on two ranks: two GPUs where there are any, else two CPU processes, which takes torch 2.7."""
 
 import lightning as L
 import torch

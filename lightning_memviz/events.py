@@ -76,6 +76,7 @@ class Recording:
     spans: list[Span] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)  # the first and last are complete
     deaths: list[tuple[int, str, int]] = field(default_factory=list)  # time, device and address of census storages
+    glimpses: list[tuple[int, int]] = field(default_factory=list)  # time and address of host blocks seen still held
     start_totals: dict[str, int] = field(default_factory=dict)
     units: list[str] = field(default_factory=list)  # the layers that FSDP wraps
     buckets: Buckets | None = None

@@ -194,3 +194,27 @@ with MemoryProfiler(model, verbose=False) as profiler:
 print(type(model).__name__, profiler.profile.tree().name)
 """
     assert python("-c", script).stdout.split()[-2:] == ["FSDPNet", "Net"]
+
+
+@pytest.mark.skipif("fsdp2" in rank_setups.NEED_CUDA, reason="this torch's FSDP2 does not run on the CPU")
+def test_a_gathered_buffer_whose_free_is_lost_lasts_through_its_unit(python):
+    """gloo's threads lose one only by chance, so this has a fake process group, and a thread that always does."""
+    script = """
+import threading
+from rank_setups import *
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from lightning_memviz import MemoryProfiler
+distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+for lose in (False, True):
+    block, kept = fully_shard(Block(WIDTH, HIDDEN), mesh=mesh), []
+    if lose:
+        block.up.register_forward_pre_hook(lambda *_: kept.append(block._get_fsdp_state()._comm_ctx.all_gather_state))
+    with MemoryProfiler(block, verbose=False) as profiler, torch.no_grad():
+        block(torch.ones(1024, WIDTH))
+        (thread := threading.Thread(target=kept.clear)).start()
+        thread.join()
+        profiler.step()
+    print(profiler.profile.tree().categories["communication"])
+"""
+    assert python("-c", script).stdout.split()[-2:] == [str(2 * BLOCK)] * 2  # the weights, and the buffer they came in

@@ -23,6 +23,7 @@ class Lifetimes:
         self.found: set[int] = set()  # blocks known from a census alone
         self.results: set[int] = set()
         self.overwritten: list[int] = []  # blocks whose free was missed, which a reuse of their address showed
+        self.last_seen: dict[int, int] = {}  # the last moment at which a block was glimpsed
         self.counted = bool(events.total)  # the allocator reports every free, and its own total
         self._live: dict[int, int] = {}
 
@@ -31,10 +32,9 @@ class Lifetimes:
         host = recording.allocations.get(HOST)
         if host and host.failed is not None:  # a moment of its own, at which nothing changes
             deaths.append((host.failed, device, 0))
-        times = np.array(
-            [*events.time, *(death[0] for death in deaths), *(each.time for each in recording.sightings[1:])],
-            dtype=np.int64,
-        )
+        glimpses = recording.glimpses if device == HOST else []
+        notes = (*deaths, *glimpses, *recording.sightings[1:])
+        times = np.array([*events.time, *(note[0] for note in notes)], dtype=np.int64)
         order = np.argsort(times, kind="stable")
         self.times: Ints = np.concatenate([[recording.start], np.maximum(times[order], recording.start)])
         self.end = len(self.times)
@@ -52,7 +52,9 @@ class Lifetimes:
             self._hidden_buckets = max(recording.buckets.size - seen, 0)
         hidden = self._add_hidden_buckets()
 
-        self._play(events, order.tolist(), [death[2] for death in deaths], sightings[1:])
+        self._play(
+            events, order.tolist(), [death[2] for death in deaths], [each[1] for each in glimpses], sightings[1:]
+        )
         if sightings:
             self._reconcile(sightings[-1], heard=device in recording.measured)
         if hidden is not None and recording.buckets and recording.buckets.may_be_rebuilt:
@@ -69,7 +71,12 @@ class Lifetimes:
         return totals.take(np.concatenate([[0], np.cumsum(is_event)]))
 
     def _play(
-        self, events: Allocations, order: list[int], deaths: list[int], sightings: list[dict[int, list[Piece]]]
+        self,
+        events: Allocations,
+        order: list[int],
+        deaths: list[int],
+        glimpses: list[int],
+        sightings: list[dict[int, list[Piece]]],
     ) -> None:
         live, sizes, born, died, end = self._live, self.size, self.born, self.died, self.end
         addresses, amounts, count = events.address, events.size, len(events.size)
@@ -92,8 +99,11 @@ class Lifetimes:
                 address = deaths[index - count]
                 if live.get(address) in self.found:
                     died[live.pop(address)] = moment
+            elif index < count + len(deaths) + len(glimpses):
+                if (block := live.get(glimpses[index - count - len(deaths)])) is not None:
+                    self.last_seen[block] = moment
             else:
-                self._sight(sightings[index - count - len(deaths)], moment)
+                self._sight(sightings[index - count - len(deaths) - len(glimpses)], moment)
 
     def _sight(self, held: dict[int, list[Piece]], moment: int) -> None:
         live, names = self._live, self.names

@@ -147,15 +147,17 @@ class _Replay:
     def _end_with_their_collectives(self, lost: Mask) -> None:
         """On the host, a free is lost when a gloo thread drops the last reference.
 
-        That happens only if the caller let go first, right after the collective. So such a block ends with the
-        stretch of communication that made it.
+        That happens only if the caller let go first, which is mostly right after the collective. So such a block ends
+        with the stretch of communication that made it, or after it was last seen to be held.
         """
         life, role = self._life, self._role[self._born]
         lost[list(life.names)] = False
         lost &= role != COMPUTING
         computing = np.flatnonzero(self._role == COMPUTING)  # the extra last entry is one
         ends = computing[np.searchsorted(computing, self._born[lost])]
-        self._died[lost] = np.minimum(self._died[lost], ends)
+        seen = np.zeros_like(self._born)
+        seen[list(life.last_seen)] = list(life.last_seen.values())
+        self._died[lost] = np.minimum(self._died[lost], np.maximum(ends, seen[lost] + 1))
 
     def _with_names(self, owner: Ints, category: Ints) -> Ints:
         """The seven columns of the blocks, each named one divided into its pieces."""

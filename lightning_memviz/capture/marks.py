@@ -38,9 +38,16 @@ class LayerMarks:
 
     Args:
         on_call: Gets the arguments of each outermost call.
+        on_return: Gets each module as its forward ends.
     """
 
-    def __init__(self, layers: Layers, session: Session, on_call: Callable[[Any], None] | None = None) -> None:
+    def __init__(
+        self,
+        layers: Layers,
+        session: Session,
+        on_call: Callable[[Any], None] | None,
+        on_return: Callable[[nn.Module], None] | None,
+    ) -> None:
         self._layers = layers
         self._log: list[int] = []  # four entries a mark: time, sequence number, thread, and +/- the module's id
         log, known, heard, sequence_nr = self._log, layers.name_of, session.is_recording, session.sequence_nr
@@ -57,6 +64,8 @@ class LayerMarks:
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             nonlocal depth
             if not is_compiling() and id(module) in known and heard() and len(log) < 8 * MAX_EVENTS:
+                if on_return:
+                    on_return(module)
                 depth -= 1
                 log.extend((now(), sequence_nr(), get_ident(), -id(module)))
 

@@ -358,7 +358,6 @@ class ShardedUnit(NamedTuple):
     label: str  # its name in FSDP's profiler labels
     parameters: list[tuple[nn.Module, str, Tensor]]
     gathered: list[Tensor]
-    shared: list[Any]  # nested tuples that hold collective buffers, which belong to no unit in particular
 
 
 def is_fsdp2(module: nn.Module) -> bool:
@@ -376,8 +375,13 @@ def fsdp2_units(module: nn.Module) -> Iterator[ShardedUnit]:
             gathered += each.all_gather_outputs
             gathered += _present(each, "unsharded_accumulated_grad", "_sharded_post_forward_param_data")
             gathered += _present(unsharded, "grad")
-        pending = _present(state._comm_ctx, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
-        yield ShardedUnit(group._module_fqn or "", parameters, gathered, pending)
+        yield ShardedUnit(group._module_fqn or "", parameters, gathered)
+
+
+def fsdp2_buffers(module: nn.Module) -> list[Any]:
+    """Nested tuples with the collectives' buffers that are still held. All units under one root share them."""
+    context = type(module)._get_fsdp_state(module)._comm_ctx  # type: ignore[attr-defined]
+    return _present(context, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_memviz.capture import counters, torch_private
@@ -33,6 +34,7 @@ class Tracer:
         self._handles: list[Any] = []
         self._spans: list[Span] = []
         self._sightings: list[Sighting] = []
+        self._glimpses: list[tuple[int, int]] = []
         self._deaths = Deaths()
         self._optimizer_started = 0
         self.first_call: Shapes | None = None  # where the front end never sees the batch
@@ -56,7 +58,9 @@ class Tracer:
                 self.unheard = reason
         if self._session:
             on_call = self._protect(self._sight_inputs) if subject.inputs_from_calls else None
-            self._marks = LayerMarks(self.inventory.layers, self._session, on_call)
+            may_lose_frees = subject.device.type == HOST and any(strategy.keeps_buffers for strategy in strategies)
+            on_return = self._protect(self._glimpse_buffers) if may_lose_frees else None
+            self._marks = LayerMarks(self.inventory.layers, self._session, on_call, on_return)
         for optimizer in subject.optimizers() if subject.hook_optimizers else ():
             if isinstance(optimizer, Optimizer) and not torch_private.is_compiled_function(optimizer.step):
                 self._handles.append(optimizer.register_step_pre_hook(self._protect(self._before_optimizer)))
@@ -95,6 +99,7 @@ class Tracer:
             measured=set(),
             sightings=[Sighting(clock(time), held) for time, held in self._sightings],
             deaths=[(clock(time), device, address) for time, device, address in deaths if time < end],
+            glimpses=[(clock(time), address) for time, address in self._glimpses],
             start_totals=self._start_totals,
             units=self.inventory.units(),
             buckets=self._buckets,
@@ -133,6 +138,10 @@ class Tracer:
     def _sight_inputs(self, arguments: Any) -> None:
         self.first_call = self.first_call or glance(arguments)[0]
         self._sight(self.inventory.inputs(arguments, self._deaths))
+
+    def _glimpse_buffers(self, module: nn.Module) -> None:
+        for strategy in self.inventory.strategies:
+            self._glimpses += [(now(), tensor.data_ptr()) for tensor in strategy.buffers_of(module)]
 
     def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self.sight_gradients()

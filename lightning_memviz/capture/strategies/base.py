@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_memviz.capture.census import Census, Part
 from lightning_memviz.capture.layers import Layers
@@ -26,6 +26,7 @@ class Shard(NamedTuple):
 class Strategy(ABC):
     needs_labels = False
     needs_operators = False
+    keeps_buffers = False  # past the end of their collective
 
     def __init__(self, layers: Layers) -> None:
         self.layers = layers
@@ -36,6 +37,10 @@ class Strategy(ABC):
 
     def claim_communication(self, census: Census) -> None:  # noqa: B027
         """Name what the strategy holds for its own ends. This comes before all other names."""
+
+    def buffers_of(self, module: nn.Module) -> Iterator[Tensor]:
+        """The collectives' buffers that are kept for this module just now."""
+        return iter(())
 
     def shards(self) -> Iterator[Shard]:
         return iter(())

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
@@ -18,11 +19,18 @@ _LABEL = re.compile(r"FSDP::(\w+)(?: \((.*)\)| for (.*))?(?: \[pg=\d+\])?", re.D
 
 
 class FSDP2(FSDP[torch_private.ShardedUnit]):
+    keeps_buffers = True
+
     @override
     def claim_communication(self, census: Census) -> None:
         super().claim_communication(census)
-        for tensor in tensors_in([unit.shared for _, unit in self._units()]):
-            census.claim(tensor, "", COMMUNICATION, "", whole=True)
+        for _, module in self.layers.modules:
+            for tensor in self.buffers_of(module):
+                census.claim(tensor, "", COMMUNICATION, "", whole=True)
+
+    @override
+    def buffers_of(self, module: nn.Module) -> Iterator[Tensor]:
+        return tensors_in(torch_private.fsdp2_buffers(module) if torch_private.is_fsdp2(module) else ())
 
     @override
     def shards(self) -> Iterator[Shard]:
