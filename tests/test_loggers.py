@@ -125,10 +125,11 @@ def test_comet(tmp_path):
     is_old = "save_dir" in inspect.signature(loggers.CometLogger).parameters  # as in Lightning 2.4
     folder = {"save_dir" if is_old else "offline_directory": str(tmp_path)}
     logger = loggers.CometLogger(auto_output_logging=False, **folder, **off)
+    experiment = logger.experiment  # asked after the run, Lightning 2.4 would start another
     try:
         profile = fit(logger=logger, **EVERY_STEP).profile
     finally:
-        logger.experiment.end()
+        experiment.end()
     (archive,) = map(zipfile.ZipFile, tmp_path.glob("*.zip"))
     messages = [json.loads(line)["payload"] for line in archive.read("messages.json").splitlines()]
     metrics = {each["metric"]["metricName"]: each["metric"]["metricValue"] for each in messages if each.get("metric")}
