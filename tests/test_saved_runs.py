@@ -95,7 +95,7 @@ def test_compare_explains_checkpointing(cli, runs):
     assert table.groupby("category").delta_bytes.sum().idxmin() == "activations"
     assert table.set_index(["layer", "category"]).delta_bytes["net.blocks.1.up", "activations"] == -16 * 32 * 256 * 4
     text = cli("compare", runs["full"], runs["checkpointed"])
-    assert "The peak fell" in text and "net.blocks.*.up activations" in " ".join(text.split())
+    assert "The peak fell" in text and "net.blocks.*.up    activations" in text
     assert ("moved to another phase" in text) == table.attrs["peak_moved"]
     assert table.attrs["peak_moved"] == (table.attrs["a"]["peak_phase"] != table.attrs["b"]["peak_phase"])
 

@@ -146,10 +146,8 @@ class Recorder:
             tracer.release()
 
     def epoch_start(self) -> None:
-        if self.subject:
-            self.schedule.has_updated(
-                self.subject.update_mark()
-            )  # a resume or a callback may have changed the weights since
+        if self.subject:  # a resume or a callback may have changed the weights since
+            self.schedule.has_updated(self.subject.update_mark())
 
     def epoch_edge(self, ended: str | None) -> None:
         self.drop_batch()
