@@ -5,15 +5,16 @@ import sys
 import time
 from functools import partial
 
+import torch
 import workloads
 from helpers import trainer
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
+from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from peers import MemTrackerPeer, ProfilerPeer
 
 from lightning_memviz import MemoryVizCallback
-from lightning_memviz.capture.allocator import Session
 
 
 class Switch(Callback):
@@ -28,6 +29,8 @@ class Switch(Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx >= self.skip and not (batch_idx - self.skip) % self.block:
+            if module.device.type == "cuda":
+                torch.cuda.synchronize()
             trainer.callbacks[1] = self.pair[len(self.starts) % 2]
             self.starts.append(time.perf_counter())
 
@@ -40,19 +43,19 @@ class EventsAlone(Callback):
     """The floor: torch records the events and hands them to Python, and nothing is made of them."""
 
     def on_train_batch_start(self, *args):
-        self.session = Session(labels=False, operators=False)
+        self.session = CpuProfiler()
+        self.session.start()
 
-    def on_train_batch_end(self, trainer, module, *args):
-        self.session.stop()
-        self.session.events(module.device)
+    def on_train_batch_end(self, *args):
+        self.session.read()
         del self.session
 
 
-def measure(name, tool, workload, *, runs, turns, block=1, skip=1):
+def measure(name, tool, workload, *, runs, turns, block=1, skip=1, **options):
     found = []
     for _ in range(runs):
         switch = Switch(callback := tool(), skip, block)
-        trainer(switch, callback, logger=CSVLogger("logs")).fit(*workload(skip + 2 * turns * block + 1))
+        trainer(switch, callback, logger=CSVLogger("logs"), **options).fit(*workload(skip + 2 * turns * block + 1))
         found.append(switch.seconds_a_batch())
     ratios = [with_tool / plain for with_tool, plain in found]
     plain = statistics.median(plain for _, plain in found) * 1000

@@ -18,9 +18,9 @@ class MemTrackerPeer(Callback):
         self.tracker.track_external(module, *trainer.optimizers, *tensors)
         self.tracker.__enter__()
 
-    def on_train_batch_end(self, *args):
+    def on_train_batch_end(self, trainer, module, *args):
         self.tracker.__exit__(None, None, None)
-        self.peaks.append(self.tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
+        self.peaks.append(self.tracker.get_tracker_snapshot("peak")[module.device]["Total"])
         self.tracker = None
 
     def on_exception(self, *args):
@@ -38,12 +38,23 @@ class ProfilerPeer(Callback):
         self.profiler = torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True)
         self.profiler.__enter__()
 
-    def on_train_batch_end(self, *args):
+    def on_train_batch_end(self, trainer, module, *args):
         from torch.profiler._memory_profiler import MemoryProfileTimeline
 
         self.profiler.__exit__(None, None, None)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            _, sizes = MemoryProfileTimeline(self.profiler._memory_profile())._coalesce_timeline("cpu")
+            _, sizes = MemoryProfileTimeline(self.profiler._memory_profile())._coalesce_timeline(str(module.device))
         self.peaks.append(max(map(sum, sizes)))
         self.profiler = None
+
+
+class SnapshotPeer(Callback):
+    """torch's snapshot recorder, with its default stacks."""
+
+    def on_train_batch_start(self, *args):
+        torch.cuda.memory._record_memory_history()
+
+    def on_train_batch_end(self, *args):
+        torch.cuda.memory._snapshot()
+        torch.cuda.memory._record_memory_history(None)

@@ -14,7 +14,11 @@ SHARED = [str(ROOT / "tests"), str(ROOT / "examples")]
 
 if __name__ == "__main__":
     sys.path += SHARED
-    os.environ.update(PYTHONPATH=os.pathsep.join(SHARED), LIGHTNING_MEMVIZ_STRICT="1", TRANSFORMERS_VERBOSITY="error")
+    os.environ.update(
+        PYTHONPATH=os.pathsep.join([*SHARED, *filter(None, [os.environ.get("PYTHONPATH")])]),
+        LIGHTNING_MEMVIZ_STRICT="1",
+        TRANSFORMERS_VERBOSITY="error",
+    )
     os.environ.update(KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")  # the peers' noise
     import lightning  # noqa: F401 - it sets up its loggers on import
 

@@ -41,6 +41,13 @@ def small_llama(count):
     return WithLoss(transformers.LlamaForCausalLM(config), torch.optim.AdamW), batches(lambda: tokens(8, 128), count)
 
 
+def billion_llama(count):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+    with torch.device("cuda"):
+        net = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32000, use_cache=False, **sizes))
+    return WithLoss(net, torch.optim.AdamW), batches(lambda: tokens(8, 2048), count)
+
+
 def tiny_modules(count, modules=750):
     net = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(modules // 3)))
     return Lit(net), data(16, batches=count)

@@ -1,6 +1,8 @@
 """The Lightning front end."""
 
+import multiprocessing.util
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -114,8 +116,7 @@ class MemoryVizCallback(_Callback):
 
     @override
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._recorder and not self._recorder.lull.takes(batch, batch_idx):
-            self._tell(Recorder.batch_start, TRAIN, batch, batch_idx)
+        self._tell(Recorder.batch_start, TRAIN, batch, batch_idx)
 
     @override
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -134,10 +135,7 @@ class MemoryVizCallback(_Callback):
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._recorder and (lull := self._recorder.lull).running:
-            lull.end_batch(trainer.global_step)
-        else:
-            self._tell(Recorder.batch_end, batch, outputs, batch_idx)
+        self._tell(Recorder.batch_end, batch, outputs, batch_idx)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -182,13 +180,14 @@ class MemoryVizCallback(_Callback):
     def _tell(self, action: Callable[..., None], *args: Any) -> None:
         recorder = self._recorder
         if recorder and recorder.subject:
-            recorder.guard.run(recorder.end_lull)
             recorder.guard.run(action, recorder, *args)
 
     def _attach(self, recorder: Recorder, trainer: Any, is_new: bool) -> None:
         subject = TrainerSubject(trainer)
         recorder.attach(subject, trainer.log_every_n_steps)
         recorder.publisher.loggers, recorder.publisher.logger_step = list(trainer.loggers), subject.logger_step
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, _at_workers_exit, (recorder,), exitpriority=100)
         if is_new:
             self._handoff.clear()
             recorder.archive.open(self._options.dirpath, subject.default_folder, trainer.strategy.broadcast)
@@ -212,3 +211,10 @@ class MemoryVizCallback(_Callback):
 @never_compiled  # manual optimization calls its hooks from inside training_step
 def _mark(recorder: Recorder, phase: int) -> None:
     recorder.guard.run(recorder.mark, phase)
+
+
+def _at_workers_exit(recorder: Recorder) -> None:
+    """Lightning tells a spawned or forked worker of no exception. If its run has not ended by now, it has failed."""
+    if recorder.subject:
+        exiting = sys.exc_info()[1]  # SystemExit, with the worker's error as its context; None from Python 3.12.4 on
+        recorder.guard.run(recorder.explain_failure, exiting and exiting.__context__)

@@ -10,7 +10,10 @@ from lightning_memviz import __version__
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.units import printable
 
-_RUN = "a run's folder, a parent of runs (the newest is taken), one rank's capture, or a torch.profiler trace"
+_RUN = (
+    "a run's folder, a parent of runs (the newest is taken), one rank's capture, a torch.profiler trace, "
+    "or a CUDA memory snapshot"
+)
 _SIZES = "Sizes: 40GB counts in 1000s; 40GiB, '40 GiB' and 1.5g count in 1024s."
 
 

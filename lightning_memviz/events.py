@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+MAX_EVENTS = 1_000_000  # in one batch
+
 
 class Kind(IntEnum):
     MODULE = 0  # a layer's forward
@@ -14,9 +16,8 @@ class Kind(IntEnum):
     NODE = 2  # an autograd node running in backward
     SHARDING = 3  # FSDP gathering, reducing or freeing a unit
     COLLECTIVE = 4  # a collective operator, whose result may go on as an activation
-    COMPUTE = 5  # ordinary work nested in SHARDING
-    OPTIMIZER = 6  # an optimizer's step
-    PHASE = 7  # an instant at which the front end names the phase
+    OPTIMIZER = 5  # an optimizer's step
+    PHASE = 6  # an instant at which the front end names the phase
 
 
 class Span(NamedTuple):
@@ -29,6 +30,11 @@ class Span(NamedTuple):
     last: int = -1
 
 
+class LiveBlock(NamedTuple):
+    size: int
+    requested: int
+
+
 @dataclass
 class Allocations:
     """One device's allocator events, in any order."""
@@ -37,8 +43,27 @@ class Allocations:
     address: list[int] = field(default_factory=list)
     size: list[int] = field(default_factory=list)  # negative for a free
     total: list[int] = field(default_factory=list)  # the allocator's count after each; empty if it keeps none
+    requested: list[int] = field(default_factory=list)  # the size before the allocator rounded it; or empty
+    reserved: list[int] = field(default_factory=list)  # what the allocator had reserved after each; or empty
+    # Every block that was held at the start, by address. Where that is known, no event is missing either.
+    initial: dict[int, LiveBlock] | None = None
+    initial_reserved: int | None = None
     peak_reserved: int | None = None
+    expandable: bool = False  # whether the allocator's segments are
     failed: int | None = None  # when an allocation last failed
+    # The stream of each block that is held at the end and has the size of a cuBLAS workspace, by address:
+    possible_workspaces: dict[int, int] = field(default_factory=dict)
+
+    def append(self, time: int, address: int, size: int, requested: int, reserved: int) -> None:
+        self.time.append(time)
+        self.address.append(address)
+        self.size.append(size)
+        self.requested.append(requested)
+        self.reserved.append(reserved)
+
+    def reverse(self) -> None:
+        for column in (self.time, self.address, self.size, self.requested, self.reserved):
+            column.reverse()
 
 
 # Bytes of one storage: (layer, category, tensor, size, unsharded size or 0). A plain tuple, as there are thousands.
@@ -64,6 +89,7 @@ class Buckets(NamedTuple):
     device: str
     size: int
     may_be_rebuilt: bool
+    known_sizes: frozenset[int] = frozenset()  # of single buckets, as far as DDP tells
 
 
 @dataclass
@@ -78,12 +104,21 @@ class Recording:
     deaths: list[tuple[int, str, int]] = field(default_factory=list)  # time, device and address of census storages
     glimpses: list[tuple[int, int]] = field(default_factory=list)  # time and address of host blocks seen still held
     start_totals: dict[str, int] = field(default_factory=dict)
+    outside: dict[str, int | None] = field(default_factory=dict)  # bytes in use on a device that are not torch's
     units: list[str] = field(default_factory=list)  # the layers that FSDP wraps
     buckets: Buckets | None = None
 
 
+class Request(NamedTuple):
+    """An allocation that failed, as the allocator or its message tells of it."""
+
+    device: str
+    size: int | None
+    free: int | None = None  # what the allocator could still have taken from the device
+
+
 class Failure(NamedTuple):
-    """An allocation that failed."""
+    """An allocation that failed, and where in the code."""
 
     device: str
     requested: int | None

@@ -26,7 +26,6 @@ class TrainerSubject(Subject):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.hook_optimizers = not trainer.lightning_module.automatic_optimization
-        self.takes_lulls = not self.hook_optimizers  # there `global_step` is the update mark
 
     @property
     @override

@@ -139,7 +139,7 @@ Run = Profile | str | os.PathLike[str]
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
-    """Read a run's folder, one rank's capture, or a ``torch.profiler`` Chrome trace.
+    """Read a run's folder, one rank's capture, a ``torch.profiler`` Chrome trace, or a CUDA memory snapshot.
 
     Given a parent of runs, such as ``lightning_logs``, it takes the newest; ``source`` says which.
 

@@ -136,6 +136,7 @@ class _Loop(Subject):
         self._frame: FrameType | None = None
         self._name = class_name([module for name, module in Layers(model).modules if not name][-1])
         self._device = torch.device("cpu")
+        self.model()
 
     @contextlib.contextmanager
     def called_from(self, frame: FrameType) -> Iterator[None]:

@@ -34,6 +34,11 @@ HOST = "cpu"
 TRAIN = "train"
 NOT_MEASURED = "not_measured"
 BUCKETS = "buckets"  # the tensor name of DDP's gradient buckets
+WORKSPACE = "cuBLAS workspace"
+
+
+def _empty() -> Column:
+    return array("B")
 
 
 @dataclass
@@ -62,8 +67,18 @@ class Ledger:
     stretch_start: Column
     stretch_phase: Column
     stretch_layer: Column
+    # Per block, the part of its size that the allocator added to the request. Empty where that is not known.
+    rounding: Column = field(default_factory=_empty)
+    # One entry each time that the allocator's reserved total changes. Empty where it has none.
+    reserved_from: Column = field(default_factory=_empty)
+    reserved: Column = field(default_factory=_empty)
     peak_reserved: int | None = None
+    outside: int | None = None  # in use on the device at the end, and not torch's: the context, other processes
     failed_at: int | None = None  # the moment at which an allocation failed
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle of release 0.1.0 lacks the newer columns."""
+        vars(self).update({"rounding": _empty(), "reserved_from": _empty(), "reserved": _empty()}, **state)
 
 
 @dataclass
@@ -87,6 +102,7 @@ class Trace:
     ledgers: list[Ledger]
     compiled: list[str] = field(default_factory=list)  # layers that stand for a whole compiled region
     complete: bool = True  # False when an exception ended the batch
+    warmup: bool = False  # cuDNN may have been trying out algorithms, with workspaces that later batches do not need
 
 
 class Reading(NamedTuple):
@@ -133,6 +149,7 @@ class Setup:
     unfused_optimizers: list[str] = field(default_factory=list)  # those that offer fused=True and run without it
     ddp_copies_gradients: bool = False
     fsdp_units: list[str] = field(default_factory=list)
+    expandable_segments: bool = False
 
 
 @dataclass

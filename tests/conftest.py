@@ -8,6 +8,7 @@ os.environ.update(
     LIGHTNING_MEMVIZ_STRICT="1",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    NCCL_SOCKET_IFNAME="lo",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
@@ -27,8 +28,8 @@ def pytest_collection_modifyitems(items):
     import torch
 
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA: `make test-cuda` runs it"))
 
 
 @pytest.fixture(autouse=True)
@@ -53,11 +54,16 @@ def oracle_env(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def v100_trace():
-    path = TESTS.parent.parent / "shared" / "data" / "v100_ddp_rank1.pt.trace.json.gz"
-    if not path.exists():
-        pytest.skip("the recorded V100 trace is not in ../shared/data")
-    return path
+def recorded():
+    """The path of a file that was recorded on a real GPU."""
+
+    def find(name):
+        path = TESTS.parent.parent / "shared" / "data" / name
+        if not path.exists():
+            pytest.skip(f"{name} is not in ../shared/data")
+        return path
+
+    return find
 
 
 @pytest.fixture(scope="session")
@@ -65,7 +71,8 @@ def python():
     """Runs this interpreter in a new process, and requires that it ends as expected."""
 
     def run(*arguments, env=None, cwd=None, succeeds=True, timeout=400):
-        env = {**os.environ, **(env or {}), "PYTHONPATH": str(TESTS)}
+        paths = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(env or {})}
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout)
         assert (done.returncode == 0) == succeeds, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"

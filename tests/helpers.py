@@ -1,4 +1,5 @@
 import socket
+import sys
 from collections import OrderedDict
 
 import lightning as L
@@ -103,8 +104,9 @@ def findings(profile, code):
 
 
 def no_trace_of_us():
-    registries = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    return not any(registries) and not torch._C._autograd._profiler_enabled()
+    """Coverage may have a trace function of its own."""
+    functions = (getattr(function, "__module__", "") for function in (sys.gettrace(), sys.getprofile()))
+    return not any("memviz" in str(name) for name in functions) and not torch._C._autograd._profiler_enabled()
 
 
 def free_port():

@@ -62,15 +62,19 @@ class Parallelized(Lit):
             fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
 
+# cuda_ranks.py puts others in their place.
+STRATEGIES = {"ddp": DDPStrategy, "fsdp": CPUFSDP, "model_parallel": ModelParallelStrategy}
+
+
 def ddp(optimizer=torch.optim.Adam, **options):
-    return Lit(Net(), optimizer), DDPStrategy(**options)
+    return Lit(Net(), optimizer), STRATEGIES["ddp"](**options)
 
 
 def fsdp(**options):
     options.setdefault("auto_wrap_policy", {Block})
     if not options["auto_wrap_policy"]:
         del options["auto_wrap_policy"]
-    return Lit(Net()), CPUFSDP(**options)
+    return Lit(Net()), STRATEGIES["fsdp"](**options)
 
 
 def hybrid():
@@ -80,7 +84,7 @@ def hybrid():
 
 
 def model_parallel(shard=lambda net: [*net.blocks, net], tensor=1):
-    strategy = ModelParallelStrategy(
+    strategy = STRATEGIES["model_parallel"](
         data_parallel_size=distributed.get_world_size() // tensor, tensor_parallel_size=tensor
     )
     return Parallelized(shard, tensor > 1), strategy

@@ -21,8 +21,8 @@ class Setup:
     viz: dict = dataclasses.field(default_factory=dict)
     evaluate: bool = False
 
-    def run(self, callback):
-        runner = trainer(callback, **self.options)
+    def run(self, *callbacks, **options):
+        runner = trainer(*callbacks, **self.options, **options)
         runner.fit(self.model, self.loader, self.loader if self.evaluate else None)
         if self.evaluate:
             runner.test(self.model, self.loader, verbose=False)
@@ -93,7 +93,7 @@ class OddOutputs(nn.Module):
         self.dict = Returning(lambda y: {"y": y, "same": y.view(-1)})
         self.dataclass = Returning(Pair)
         self.nothing = Returning(lambda y: None)
-        self.distribution = Returning(lambda y: torch.distributions.Normal(y, 1.0))
+        self.distribution = Returning(lambda y: torch.distributions.Normal(y, 1.0, validate_args=False))
 
     def forward(self, x):
         x = self.dataclass(self.dict(self.tuple(x)[0])["y"]).x
@@ -146,7 +146,7 @@ class GAN(Lit):
     def training_step(self, batch):
         for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
             self.toggle_optimizer(optimizer)
-            fake = self.net(torch.randn(len(batch[0]), 16))
+            fake = self.net(torch.randn(len(batch[0]), 16, device=self.device))
             self.manual_backward(sign * (self.critic(fake).mean() - self.critic(batch[0]).mean()))
             optimizer.step()
             optimizer.zero_grad()
@@ -181,13 +181,13 @@ class SometimesNone(Lit):
 class AnyBatch(Lit):
     def loss(self, batch):
         if isinstance(batch, list):
-            return super().loss([torch.randn(len(batch), 128)])
+            return super().loss([torch.randn(len(batch), 128, device=self.device)])
         return super().loss([batch["x"] if isinstance(batch, dict) else batch.x])
 
 
 class FromIterator(Lit):
     def training_step(self, dataloader_iter):
-        return self.loss(next(dataloader_iter)[0])
+        return self.loss([next(dataloader_iter)[0][0].to(self.device)])
 
 
 def collated(make):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryPrecisionRecallCurve
 
 from lightning_memviz import MemoryVizCallback, load
+from lightning_memviz.capture.failure import out_of_memory_in, read_message
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_memviz")
 TOO_MUCH = 2**42
@@ -276,7 +277,7 @@ class FailsInBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return torch.empty(TOO_MUCH)
+        return torch.empty(TOO_MUCH, device=gradient.device)
 
 
 class Greedy(nn.Module):
@@ -284,7 +285,7 @@ class Greedy(nn.Module):
 
     def forward(self, x):
         if self.phase == "forward":
-            torch.empty(TOO_MUCH)  # the failing line
+            torch.empty(TOO_MUCH, device=x.device)  # the failing line
         return FailsInBackward.apply(x) if self.phase == "backward" else x
 
 
@@ -294,7 +295,7 @@ class GreedyAdam(torch.optim.Adam):
     def step(self, closure):
         super().step(closure)
         if self.greedy:
-            torch.empty(TOO_MUCH)
+            torch.empty(TOO_MUCH, device=self.param_groups[0]["params"][0].device)
 
 
 class Failing(Lit):
@@ -318,7 +319,7 @@ def test_post_mortem(phase, at, capsys):
     traced = at < 3
     assert oom.location == ("net.2" if phase == "forward" or (traced and phase == "backward") else phase)
     assert oom.bytes == 4 * TOO_MUCH
-    for part in (f"during {phase}", f"step {at}, batch {at}; shapes [16, 32]", f"{__file__}:", "torch.empty(TOO_MUCH)"):
+    for part in (f"during {phase}", f"step {at}, batch {at}; shapes [16, 32]", f"{__file__}:", "torch.empty(TOO_MUCH"):
         assert part in oom.message
     assert "parameters 656.0 KiB" in oom.message
     assert ("The last trace" in oom.message) == (at > 0)
@@ -333,6 +334,32 @@ def test_post_mortem_of_the_very_first_batch_with_no_tracing():
     with pytest.raises(RuntimeError):
         fit(Failing("forward", 0), viz={"trace_steps": 0})
     assert [each.location for each in findings(load("memviz"), "oom")] == ["net.2"]
+
+
+@pytest.mark.parametrize(
+    ("message", "device", "size"),
+    [
+        (
+            "CUDA out of memory. Tried to allocate 20.00 MiB. GPU 1 has a total capacity of 79.18 GiB",
+            "cuda:1",
+            20 * MIB,
+        ),
+        ("HIP out of memory. Tried to allocate 512 bytes. GPU 3 has a total capacity of", "cuda:3", 512),
+        (
+            "Allocation on device 2 would exceed allowed memory. (out of memory)\nRequested        : 1.50 GiB",
+            "cuda:2",
+            1536 * MIB,
+        ),
+        ("CUDA out of memory. Requested size: 2.00 MiB", "cuda:0", 2 * MIB),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "cuda:0", None),
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 64 bytes.", "cpu", 64),
+    ],
+)
+def test_each_form_of_the_message_is_read(message, device, size):
+    wrapped = ValueError("the step failed")
+    wrapped.__cause__ = RuntimeError(message)
+    request = read_message(out_of_memory_in(wrapped), torch.device("cuda:0"))
+    assert (request.device, request.size) == (device, size)
 
 
 def test_one_huge_batch_in_validation():

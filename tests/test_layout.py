@@ -12,7 +12,7 @@ ROOT = Path(lightning_memviz.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
 # Each room may import those before it, and the libraries beside its name.
 ROOMS = [
-    ({"errors", "units", "records", "events", "tree", "store"}, {"fsspec"}),
+    ({"errors", "units", "records", "events", "allocator_history", "tree", "store"}, {"fsspec"}),
     ({"capture"}, {"torch", "psutil"}),
     ({"analysis"}, {"numpy", "pandas"}),
     ({"report"}, {"numpy", "pandas", "pyecharts", "jinja2", "markupsafe"}),
@@ -58,7 +58,7 @@ def test_private_torch_names_are_in_one_file():
         return name.startswith("_") and not name.endswith("__")
 
     files = [file for file in FILES if room_of(file) in KNOW_TORCH and file.name != "torch_private.py"]
-    not_torchs = {"_replace", "_getframe", "_should_accumulate"}
+    not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate"}
     for file in files:
         assert not [
             name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))

@@ -22,7 +22,6 @@ from torch.utils.data import DataLoader
 
 from lightning_memviz import MemoryProfiler, MemoryVizCallback, load
 from lightning_memviz.analysis import retention
-from lightning_memviz.capture import allocator
 from lightning_memviz.run import recorder
 
 
@@ -144,7 +143,7 @@ def test_a_copy_made_in_mid_batch_carries_nothing_of_ours():
     assert not any(b"memviz" in each for each in copies)
 
 
-def test_a_partly_compiled_models_copy_has_inert_hooks_at_most():
+def test_a_partly_compiled_models_copy_has_no_hooks():
     copies = []
 
     class Copying(Lit):
@@ -156,7 +155,7 @@ def test_a_partly_compiled_models_copy_has_inert_hooks_at_most():
     fit(model)
     x = torch.randn(2, 32)
     assert all(torch.equal(each(x), nn.functional.linear(x, each.weight, each.bias)) for each in copies)
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in [*model.modules(), *copies])
 
 
 def wrapped(counter):
@@ -193,7 +192,7 @@ class Manual(Lit):
     ("make", "marked"),
     [
         (wrapped, {f"net.blocks.{index}" for index in range(12)}),
-        (in_place, {"net"}),
+        (in_place, {f"net.blocks.{index}" for index in range(12)}),
         (forward_only, {"net"}),
         (lambda counter: torch.compile(Lit(), backend=counter), {""}),
         (lambda counter: torch.compile(Manual(), backend=counter), {""}),
@@ -212,13 +211,13 @@ def test_compiled_code_is_not_compiled_again(make, marked):
     assert set(rows[rows.compiled].layer) == marked
 
 
-def test_a_compiled_function_that_cannot_be_seen_costs_graphs_but_works():
+def test_a_compiled_function_that_calls_modules_is_compiled_once():
     torch.compiler.reset()
     counter, model = CompileCounter(), Lit()
     hidden = torch.compile(lambda x: model.net(x).square().mean(), backend=counter, fullgraph=True)
     model.loss = lambda batch: hidden(batch[0])
     assert fit(model, data(batches=7), viz={"trace_every_n_steps": 5}).profile.peak_bytes > 0
-    assert counter.frame_count <= 5  # at most one more for each traced batch
+    assert counter.frame_count == 1
 
 
 def stepped_aside(profile, reason):
@@ -292,15 +291,19 @@ def test_a_missing_private_call_leaves_the_census(name, monkeypatch, recwarn):
 
 
 def test_a_device_that_reports_no_events_is_not_measured(monkeypatch):
-    """A fake: the census is told that the parameters are on another device."""
+    """A fake, as there is no Mac here: the scan and the counters are told that the job is on `mps`."""
     monkeypatch.setattr("lightning_memviz.capture.census.HOST", "mps:0")
-    profile = fit().profile
-    assert profile.batches.query("device == 'mps:0'").peak_bytes.isna().all() and profile.peak_bytes is None
-    assert "reports no events" in findings(profile, "not_measured")[0].message
+    monkeypatch.setattr("lightning_memviz.lightning_subject.TrainerSubject.device", torch.device("mps:0"))
+    for name, size in (("current_allocated", 2**20), ("driver_allocated", 2**21), ("recommended_max", 2**30)):
+        monkeypatch.setattr(torch.mps, f"{name}_memory", lambda size=size: size)
+    profile = fit(log_every_n_steps=1).profile
+    stepped_aside(profile, "the allocator of mps:0 reports no events")
+    assert len(profile.findings) == 1 and set(profile.history.reserved_bytes) == {2**21}
 
 
 def test_too_many_events_stop_the_tracing(monkeypatch, recwarn):
-    monkeypatch.setattr(allocator, "MAX_EVENTS", 20)
+    for module in ("base", "cpu_profiler"):
+        monkeypatch.setattr(f"lightning_memviz.capture.sources.{module}.MAX_EVENTS", 20)
     stepped_aside(fit().profile, "limit of 20 events")
     assert len(ours(recwarn)) == 1
 
@@ -311,7 +314,7 @@ def broken(*args, **kwargs):
 
 FAULTS = [
     "lightning_memviz.lightning_subject.TrainerSubject.default_folder",
-    "lightning_memviz.capture.tracer.LayerMarks",
+    "lightning_memviz.capture.tracer.BackwardTracer",
     "lightning_memviz.capture.inventory.Inventory.gradients",
     "lightning_memviz.run.recorder.replay",
     "lightning_memviz.capture.holdings.search",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 import synthetic
@@ -105,6 +106,22 @@ def test_figures_equal_the_tables(show, profile, report):
     assert all(each["areaStyle"]["color"] == colours[each["name"]] for each in series)
     assert all(item["itemStyle"]["color"] == colours[name] for name, item in drawn(page, "sunburst").items())
     assert page.is_hidden("#ranks-section")
+
+
+def test_reserved_memory_adds_up_to_what_nvidia_smi_says(show, report):
+    """The fixture is a run on the CUDA stand-in, whose context takes 512 MiB of 81,559."""
+    profile = load(Path(__file__).with_name("fixtures") / "version2")
+    worst = profile.batches.loc[profile.batches.peak_bytes.idxmax()]
+    page = show(profile.to_html())
+    parts = page.eval_on_selector_all("#device-parts > div", "parts => parts.map(part => +part.dataset.bytes)")
+    reserved, context = worst.peak_reserved_bytes, 512 * 2**20
+    assert parts == [worst.peak_bytes, reserved - worst.peak_bytes, context, 81_559 * 2**20 - reserved - context]
+    assert f"nvidia-smi shows about {format_size(profile.history.device_used_bytes.max())}" in page.inner_text(
+        "#device-sum"
+    )
+    line = page.evaluate(OPTION, "timeline")["series"][-1]
+    assert line["name"] == "reserved" and max(y for _, y in line["data"]) == reserved
+    assert show(report).is_hidden("#device-section")
 
 
 def test_tree_controls(show, profile, report):

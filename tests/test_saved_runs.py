@@ -15,6 +15,7 @@ from torch import nn
 
 from lightning_memviz import MemvizError, compare, load
 from lightning_memviz.cli import main
+from lightning_memviz.store import codec
 from lightning_memviz.units import parse_size
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -61,6 +62,14 @@ def test_version_1_opens_whole():
         now = getattr(profile, table)[list(stored)]
         assert now.astype(object).where(now.notna(), "").astype(str).values.tolist() == stored.values.tolist()
     assert profile.tree(rank=1).find("net.0").categories["parameters"] == (32 * 64 + 64) * 4
+
+
+def test_the_keys_of_the_current_version_are_fixed():
+    """The fixture is a run on the CUDA stand-in. A change to a key needs a new version and a migration."""
+    stored = gzip.decompress((FIXTURES / "version2" / CAPTURE.name).read_bytes())
+    assert json.loads(stored)["version"] == codec.VERSION
+    assert json.loads(gzip.decompress(codec.encode(codec.decode(stored)))) == json.loads(stored)
+    assert load(FIXTURES / "version2").tree().find("net.0").categories["parameters"] == 32 * 64 * 4 + 512
 
 
 def test_summary_reads_as_it_should(cli):
@@ -193,7 +202,7 @@ BAD = {
     "cut text": (lambda: TEXT[:500], "cut short"),
     "a picture": (lambda: b"\x89PNG\r\n\x1a\n" + bytes(100), "not a memviz capture"),
     "other json": (lambda: b'{"loss": [1]}', "not a memviz capture"),
-    "newer": (lambda: edited(lambda d: d.update(version=2)), "version 2 is newer"),
+    "newer": (lambda: edited(lambda d: d.update(version=3)), "version 3 is newer"),
     "nested": (lambda: b"[" * 500_000, "nested past the limit"),
     "no traces": (lambda: edited(lambda d: d.pop("traces")), "damaged"),
     "text for a column": (lambda: edited(lambda d: ledger(d).update(size="big")), "damaged"),
@@ -205,6 +214,7 @@ BAD = {
     "not a number": (lambda: edited(lambda d: d.update(started=float("nan"))), "damaged"),
     "deep name": (lambda: edited(lambda d: ledger(d)["layers"].append("a." * 5000)), "damaged"),
     "endless world": (lambda: edited(lambda d: d.update(world_size=10**12)), "damaged"),
+    "old trace": (lambda: b'{"traceEvents": [{"name": "[memory]", "args": {"Bytes": 8}}]}', "too old"),
     "broken trace": (lambda: b'{"traceEvents": [{"name": "[memory]"}]}', "damaged"),
 }
 

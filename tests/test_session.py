@@ -1,4 +1,4 @@
-"""What the profiler session asks of torch. On the CPU, these stand for what would go wrong on a GPU."""
+"""What the profiler session asks of torch."""
 
 import json
 from pathlib import Path
@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 
 from lightning_memviz.capture import torch_private
+from lightning_memviz.events import Allocations
 
 
 def host_sizes(result):
-    devices = {}
-    assert torch_private.read_events(result, devices, [], host_only=False, named=False, limit=10**6)
-    return devices["cpu"].size
+    torch_private.read_host_events(result, events := Allocations())
+    return events.size
 
 
 def test_kineto_is_not_prepared_for_the_cpu():
     """That set of activities includes the CUDA runtime's calls. Kineto's own trace shows which set it had."""
-    torch_private.start_profiler(labels=False, operators=False)
+    torch_private.start_profiler()
     torch.empty(1234, dtype=torch.uint8)
     result = torch_private.stop_profiler()
     result.save("trace.json")
@@ -25,7 +25,7 @@ def test_kineto_is_not_prepared_for_the_cpu():
 
 
 def test_allocations_inside_spans_that_are_no_operators_are_read():
-    """Here those are Python's calls; on a GPU they can be the device's."""
+    """Here those are Python's calls."""
 
     def allocate():
         torch.empty(1234, dtype=torch.uint8)

@@ -11,6 +11,12 @@ from lightning.pytorch.profilers import PyTorchProfiler
 
 from lightning_memviz import load
 from lightning_memviz.cli import main
+from lightning_memviz.records import OTHER
+
+
+@pytest.fixture
+def v100_trace(recorded):
+    return recorded("v100_ddp_rank1.pt.trace.json.gz")
 
 
 def test_the_v100_trace(v100_trace):
@@ -36,6 +42,22 @@ def test_the_ledger_follows_the_allocators_total_at_every_recorded_event(v100_tr
     batches = [batch for batch in load(v100_trace)._job.batches if batch.ledger.device == "cuda:1"]
     levels = [int(level) for batch in batches for level in Book(batch.ledger).level[1:]]
     assert len(levels) == 26_770 and levels == [event["args"]["Total Allocated"] for event in memory]
+
+    # The totals alone would also hold for a replay that lost every block, as the rest is padded with `other`.
+    for batch in batches:
+        book = Book(batch.ledger)
+        step, memory = [event["args"] for event in memory[: book.moments - 1]], memory[book.moments - 1 :]
+        frees, expected = {}, []
+        for index in range(len(step), 0, -1):
+            event = step[index - 1]
+            if event["Bytes"] < 0:
+                frees[event["Addr"]] = index
+            elif event["Addr"] in frees:
+                expected.append((event["Bytes"], index, frees.pop(event["Addr"])))
+        found = {
+            *zip(*(each[book.category != OTHER].tolist() for each in (book.size, book.born, book.died)), strict=True)
+        }
+        assert len(expected) > 2000 and found == set(expected)
 
 
 def record(path, **options):

@@ -66,11 +66,21 @@ class Book:
 
     @cached_property
     def phase_at(self) -> Ints:
-        return self._by_moment(self.ledger.stretch_phase)
+        return self._by_moment(self.ledger.stretch_start, self.ledger.stretch_phase)
 
     @cached_property
     def layer_at(self) -> Ints:
-        return self._by_moment(self.ledger.stretch_layer)
+        return self._by_moment(self.ledger.stretch_start, self.ledger.stretch_layer)
+
+    @cached_property
+    def reserved_at(self) -> Ints | None:
+        ledger = self.ledger
+        return self._by_moment(ledger.reserved_from, ledger.reserved) if ledger.reserved else None
+
+    @cached_property
+    def requested(self) -> Ints:
+        """Each block's size before the allocator rounded it."""
+        return np.maximum(self.size - ints(self.ledger.rounding), 0) if self.ledger.rounding else self.size
 
     @cached_property
     def category_levels(self) -> Ints:
@@ -114,10 +124,12 @@ class Book:
         turns = np.flatnonzero(np.diff(self.phase_at))[: most // 8]
         wanted = [starts + padded.argmax(1), starts + padded.argmin(1), turns, turns + 1]
         wanted += [self.category_levels.argmax(1), np.array([0, self.peak_moment, self.moments - 1])]
+        if self.reserved_at is not None:
+            wanted.append(np.array([self.reserved_at.argmax()]))
         return np.unique(np.minimum(np.concatenate(wanted), self.moments - 1))
 
-    def _by_moment(self, values: Column) -> Ints:
-        return np.repeat(ints(values), np.diff(ints(self.ledger.stretch_start), append=self.moments))
+    def _by_moment(self, starts: Column, values: Column) -> Ints:
+        return np.repeat(ints(values), np.diff(ints(starts), append=self.moments))
 
 
 def _sort_order(keys: Ints) -> Ints:

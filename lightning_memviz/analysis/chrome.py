@@ -49,6 +49,10 @@ class _Reader:
 
     def _read_memory(self, event: dict[str, Any]) -> None:
         args = event["args"]
+        if "Bytes" in args and "Addr" not in args:
+            raise MemvizError(
+                "the trace is too old: its memory events have no addresses. Record it again with a newer torch"
+            )
         kind = _DEVICE_TYPES.get(args["Device Type"], f"device{args['Device Type']}")
         device = kind if kind == HOST else f"{kind}:{int(args['Device Id'])}"
         address, size, total = (int(args[key]) for key in ("Addr", "Bytes", "Total Allocated"))
@@ -118,7 +122,9 @@ class _Reader:
         for device, events in self._memory.items():
             if within := events[bisect_left(events, (start,)) : bisect_left(events, (end,))]:
                 time, address, size, total, reserved = map(list, zip(*within, strict=True))
-                recording.allocations[device] = Allocations(time, address, size, total, max(reserved) or None)
+                found = recording.allocations[device] = Allocations(time, address, size, total)
+                if any(reserved):
+                    found.reserved, found.peak_reserved = reserved, max(reserved)
         return recording
 
     def _module_spans(self) -> list[Span]:

@@ -97,8 +97,8 @@ class Course:
             phase, context = self.phases[-1], self.contexts[-1]
             if kind is Kind.SHARDING:
                 context = Context(context.layer, SHARING, context.unit if span.layer is None else span.layer)
-            elif kind is Kind.COMPUTE or context.role == COMPUTING:
-                context = Context(context.layer, COMPUTING if kind is Kind.COMPUTE else COLLECTING)
+            elif context.role == COMPUTING:
+                context = Context(context.layer, COLLECTING)
         self._stack.append((span, self.contexts[-1]))
         self._emit(span.start, phase, context)
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_memviz.allocator_history import BLOCK_STEP, LARGEST_SMALL_BLOCK
 from lightning_memviz.analysis.book import Book, Floats, Ints, Mask, levels, peak_of
 from lightning_memviz.analysis.job import Batch, Job, worst_of
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.records import BUFFERS, GRADIENTS, HOST, OPTIMIZER, OTHER, PARAMETERS, TEMPORARIES, TRAIN
-from lightning_memviz.units import MIB, parse_size
+from lightning_memviz.units import parse_size
 
 MAX_BATCH_SIZE = 2**30
 
@@ -26,20 +27,27 @@ class _Lines:
     slope: Floats
     least: Floats
     most: Floats
-    blur: Floats  # the standard error of the slope that comes of rounded sizes
     unmatched: int
 
     def peaks(self, extra: int) -> tuple[int, int, int]:
         """The low, likely and high peak with this many samples more."""
-        low, likely, high = (self._level(slope, extra) for slope in (self.least, self.slope, self.most))
-        moment = int(likely.argmax())
-        margin = int(2 * abs(extra) * np.sqrt(np.sum(self.blur[self.book.alive(moment)] ** 2)))
-        peaks = [int(level.max()) for level in (low, likely, high)]
-        return max(min(peaks) - margin, 0), peaks[1], max(peaks) + margin
+        low, likely, high = (self._requests(slope, extra) for slope in (self.least, self.slope, self.most))
+        if self.book.ledger.device != HOST:
+            # A block is a multiple of 512 bytes. A large one can take up to 1 MiB more, depending on its neighbours.
+            fixed = self.most == 0
+            likely = np.where(fixed, self.book.size, _rounded(likely))
+            high = np.maximum(_rounded(high) + np.where(high > LARGEST_SMALL_BLOCK, LARGEST_SMALL_BLOCK, 0), likely)
+        peaks = [
+            int(levels(size, self.book.born, self.book.died, self.book.moments).max()) for size in (low, likely, high)
+        ]
+        return min(peaks), peaks[1], max(peaks)
 
-    def _level(self, slope: Floats, extra: int) -> Ints:
-        size = np.maximum(np.rint(self.book.size + slope * extra), 0).astype(np.int64)
-        return levels(size, self.book.born, self.book.died, self.book.moments)
+    def _requests(self, slope: Floats, extra: int) -> Ints:
+        return np.maximum(np.rint(self.book.requested + slope * extra), 0).astype(np.int64)
+
+
+def _rounded(size: Ints) -> Ints:
+    return -(-size // BLOCK_STEP) * BLOCK_STEP
 
 
 class Forecast:
@@ -66,7 +74,7 @@ class Forecast:
 
         self.notes = ["It leaves out fragmentation, and what lies outside torch's allocator, such as the CUDA context."]
         if self.device != HOST:
-            self.notes.append("Block rounding and cuDNN workspace are extended too, which the range allows for.")
+            self.notes.append("The range allows for the rounding of blocks, and for workspaces that stop growing.")
         if unmatched := max(lines.unmatched for lines in self._lines):
             self.notes.append(
                 f"The runs' events differ: {unmatched} blocks have no twin. "
@@ -119,6 +127,8 @@ def _whole_batches(job: Job, name: str) -> tuple[int, dict[tuple[int, str, int],
             seen[stage] += 1
             if size and usual.setdefault(stage, size) == size:
                 found[batch.rank, stage, seen[stage]] = batch
+    if not found and all(batch.trace.warmup for batch in job.batches):
+        raise MemvizError(f"{name} has only warm-up batches of cudnn.benchmark: trace more steps of one shape")
     if not found:
         raise MemvizError(f"{name} does not record a batch size: its batches hold no tensor, or it is a profiler trace")
     return usual.get(TRAIN) or next(iter(usual.values())), found
@@ -129,10 +139,10 @@ def _model(batches: dict[tuple[int, str, int], Batch]) -> tuple[str, list[str], 
     batch = worst_of(each for each in batches.values() if each.rank == first)
     assert batch
     ledger = batch.ledger
-    on_host = ledger.device == HOST  # elsewhere the same tensor may get a larger block in one run
+    sizes = Book(ledger).requested.tolist()
     parameters = Counter(
-        (ledger.layers[layer], ledger.tensors[tensor], size if on_host else size // (2 * MIB))
-        for layer, tensor, size, category in zip(ledger.layer, ledger.tensor, ledger.size, ledger.category, strict=True)
+        (ledger.layers[layer], ledger.tensors[tensor], size)
+        for layer, tensor, size, category in zip(ledger.layer, ledger.tensor, sizes, ledger.category, strict=True)
         if category == PARAMETERS
     )
     return ledger.device.partition(":")[0], sorted(ledger.layers), parameters
@@ -140,32 +150,29 @@ def _model(batches: dict[tuple[int, str, int], Batch]) -> tuple[str, list[str], 
 
 def _extend(small: Batch, large: Batch, samples: int) -> _Lines:
     a, b = Book(small.ledger), Book(large.ledger)
-    twin = np.full(len(b.size), -1)
-    slope = np.zeros(len(b.size))
+    twin = np.full(len(b.requested), -1)
+    slope = np.zeros(len(b.requested))
     groups = _groups(a)
     for key, blocks in _groups(b).items():
         others = groups.get(key, [])
         if len(others) == len(blocks):
             twin[blocks] = others
         else:  # let the group grow as the most that it held at once did
-            before = peak_of(a.size[others], a.born[others], a.died[others])
-            after = peak_of(b.size[blocks], b.born[blocks], b.died[blocks])
-            slope[blocks] = b.size[blocks] * max(1 - before / max(after, 1), 0) / samples
+            before = peak_of(a.requested[others], a.born[others], a.died[others])
+            after = peak_of(b.requested[blocks], b.born[blocks], b.died[blocks])
+            slope[blocks] = b.requested[blocks] * max(1 - before / max(after, 1), 0) / samples
     matched: Mask = twin >= 0
-    slope[matched] = np.maximum(b.size[matched] - a.size[twin[matched]], 0) / samples
+    slope[matched] = np.maximum(b.requested[matched] - a.requested[twin[matched]], 0) / samples
 
     fixed = np.isin(b.category, (PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER))
     unsure = ~matched & ~fixed & (b.category != OTHER)
-    proportional = b.size / (large.trace.position.batch_size or 1)
+    proportional = b.requested / (large.trace.position.batch_size or 1)
     slope = np.where(matched, slope, np.minimum(slope, proportional) * unsure)
-    blur = np.zeros(len(b.size))
     least = np.where(unsure, 0, slope)
     if large.ledger.device != HOST:
         slope[fixed | (b.category == OTHER)] = 0
         least = np.where(unsure | (b.category == TEMPORARIES), 0, slope)  # a workspace may stop growing
-        # Sizes are rounded to 512 bytes, and a large block may be up to 1 MiB more than was asked for.
-        blur = np.where(slope > 0, np.where(b.size > MIB, MIB, 512) / np.sqrt(6) / samples, 0)
-    return _Lines(b, slope, least, np.where(unsure, proportional, slope), blur, int(unsure.sum()))
+    return _Lines(b, slope, least, np.where(unsure, proportional, slope), int(unsure.sum()))
 
 
 def _groups(book: Book) -> dict[tuple[str, int, str, int, bool], list[int]]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightning_memviz.records import CATEGORIES, MAX_NUMBER, PHASES, Capture, Ledger
-from lightning_memviz.store.codec import require
+from lightning_memviz.records import CATEGORIES, MAX_NUMBER, PHASES, Capture, Column, Ledger
+from lightning_memviz.store.fields import require
 
 MAX_LAYER_DEPTH = 200
 
@@ -23,6 +23,9 @@ def _check_ledger(ledger: Ledger) -> None:
     for name, length, limit in (
         ("size", blocks, MAX_NUMBER),
         ("unsharded", blocks, MAX_NUMBER),
+        ("rounding", blocks if ledger.rounding else 0, MAX_NUMBER),
+        ("reserved", len(ledger.reserved_from), MAX_NUMBER),
+        ("reserved_from", len(ledger.reserved), moments),
         ("time_us", moments, MAX_NUMBER),
         ("born", blocks, moments),
         ("died", blocks, moments + 1),
@@ -36,5 +39,10 @@ def _check_ledger(ledger: Ledger) -> None:
         values = np.asarray(getattr(ledger, name))
         require(len(values) == length and int(values.max(initial=0)) < limit, name)
     require(bool((np.asarray(ledger.born) < np.asarray(ledger.died)).all()), "died")
-    starts = np.asarray(ledger.stretch_start)
-    require(stretches > 0 and starts[0] == 0 and bool((starts[:-1] < starts[1:]).all()), "stretch_start")
+    require(_starts_at_zero_and_rises(ledger.stretch_start), "segment_start")
+    require(not ledger.reserved or _starts_at_zero_and_rises(ledger.reserved_from), "reserved_from")
+
+
+def _starts_at_zero_and_rises(column: Column) -> bool:
+    values = np.asarray(column)
+    return len(values) > 0 and values[0] == 0 and bool((values[:-1] < values[1:]).all())

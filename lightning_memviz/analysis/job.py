@@ -71,6 +71,7 @@ class Batch:
             "peak_layer": self.peak_layer,
             "peak_reserved_bytes": self.ledger.peak_reserved,
             "complete": self.trace.complete,
+            "warmup": self.trace.warmup,
         }
 
     def tree(self, category: int | None = None, *, maxima: bool = False) -> MemoryTree:
@@ -121,6 +122,11 @@ class Job:
         return worst_of(self.batches)
 
     @cached_property
+    def steady_worst(self) -> Batch | None:
+        """The worst batch but for warm-up batches. Advice is about this one."""
+        return worst_of(batch for batch in self.batches if not batch.trace.warmup)
+
+    @cached_property
     def by_rank(self) -> dict[int, list[Batch]]:
         found: dict[int, list[Batch]] = {}
         for batch in self.batches:
@@ -138,9 +144,10 @@ class Job:
         return self.worst
 
     def peers_of(self, batch: Batch) -> list[Batch]:
-        """The whole, measured batches of the same rank and device."""
+        """The whole, measured batches of the same rank and device, without warm-up batches."""
         return [
             each
             for each in self.by_rank[batch.rank]
-            if each.ledger.device == batch.ledger.device and each.ledger.measured and each.trace.complete
+            if each.ledger.device == batch.ledger.device and each.ledger.measured
+            if each.trace.complete and not each.trace.warmup
         ]

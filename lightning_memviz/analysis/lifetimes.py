@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from lightning_memviz.analysis.book import Ints
-from lightning_memviz.events import RESULT, Allocations, Piece, Recording
+from lightning_memviz.events import RESULT, Allocations, Buckets, Piece, Recording
 from lightning_memviz.records import BUCKETS, COMMUNICATION, HOST, INPUTS, RETAINED
 
 CUDA_BLOCK = 512
@@ -24,21 +24,28 @@ class Lifetimes:
         self.results: set[int] = set()
         self.overwritten: list[int] = []  # blocks whose free was missed, which a reuse of their address showed
         self.last_seen: dict[int, int] = {}  # the last moment at which a block was glimpsed
-        self.counted = bool(events.total)  # the allocator reports every free, and its own total
-        self._live: dict[int, int] = {}
+        self.requested: list[int] = []
+        self.exact = events.initial is not None  # every block is known, and a census only names them
+        self.counted = self.exact or bool(events.total)  # the allocator reports every free
+        self.live: dict[int, int] = {}
 
         sightings = [each.held.get(device, {}) for each in recording.sightings]
         deaths = [] if self.counted else [death for death in recording.deaths if death[1] == device]
-        host = recording.allocations.get(HOST)
-        if host and host.failed is not None:  # a moment of its own, at which nothing changes
-            deaths.append((host.failed, device, 0))
+        if events.failed is not None:  # a moment of its own, at which nothing changes
+            deaths.append((events.failed, device, 0))
         glimpses = recording.glimpses if device == HOST else []
         notes = (*deaths, *glimpses, *recording.sightings[1:])
         times = np.array([*events.time, *(note[0] for note in notes)], dtype=np.int64)
         order = np.argsort(times, kind="stable")
         self.times: Ints = np.concatenate([[recording.start], np.maximum(times[order], recording.start)])
         self.end = len(self.times)
-        self.totals = self._totals(events, order, recording.start_totals.get(device))
+        self.totals = None if self.exact else self._totals(events, order, recording.start_totals.get(device))
+        self.reserved = None
+        if events.reserved or events.initial_reserved is not None:
+            first = events.reserved[0] if events.initial_reserved is None else events.initial_reserved
+            self.reserved = _by_moment(first, events.reserved, order)
+        for address, (size, requested) in (events.initial or {}).items():
+            self.live[address] = self._add(size, 0, requested)
 
         start = sightings[0] if sightings else {}
         self._rounding = 1
@@ -48,27 +55,24 @@ class Lifetimes:
         self._hidden_buckets = 0
         self._sight(start, 0)
         if recording.buckets and recording.buckets.device == device:
-            seen = sum(self.size[block] for block, pieces in self.names.items() if _is_bucket(pieces))
+            seen = sum(self.requested[block] for block, pieces in self.names.items() if _is_bucket(pieces))
             self._hidden_buckets = max(recording.buckets.size - seen, 0)
-        hidden = self._add_hidden_buckets()
+        hidden = self._add_hidden_buckets(recording.buckets) if recording.buckets and self._hidden_buckets else []
 
         self._play(
             events, order.tolist(), [death[2] for death in deaths], [each[1] for each in glimpses], sightings[1:]
         )
-        if sightings:
+        if sightings and not self.exact:
             self._reconcile(sightings[-1], heard=device in recording.measured)
-        if hidden is not None and recording.buckets and recording.buckets.may_be_rebuilt:
+        if hidden and recording.buckets and recording.buckets.may_be_rebuilt:
             self._follow_rebuild(hidden, recording.buckets.size)
 
     def _totals(self, events: Allocations, order: Ints, at_start: int | None) -> Ints | None:
         """The allocator's own count at each moment."""
         if not events.total:
             return None if at_start is None else np.full(self.end, at_start, dtype=np.int64)
-        is_event = order < len(events.total)
-        heard = order[is_event]
-        first = int(heard[0])
-        totals: Ints = np.concatenate([[events.total[first] - events.size[first]], np.array(events.total)[heard]])
-        return totals.take(np.concatenate([[0], np.cumsum(is_event)]))
+        first = int(order[order < len(events.total)][0])
+        return _by_moment(events.total[first] - events.size[first], events.total, order)
 
     def _play(
         self,
@@ -78,7 +82,7 @@ class Lifetimes:
         glimpses: list[int],
         sightings: list[dict[int, list[Piece]]],
     ) -> None:
-        live, sizes, born, died, end = self._live, self.size, self.born, self.died, self.end
+        live, sizes, born, died, end = self.live, self.size, self.born, self.died, self.end
         addresses, amounts, count = events.address, events.size, len(events.size)
         for moment, index in enumerate(order, 1):
             if index < count:
@@ -93,6 +97,7 @@ class Lifetimes:
                 if amount > 0:
                     live[address] = len(sizes)
                     sizes.append(amount)
+                    self.requested.append(events.requested[index] if events.requested else amount)
                     born.append(moment)
                     died.append(end)
             elif index < count + len(deaths):
@@ -106,7 +111,7 @@ class Lifetimes:
                 self._sight(sightings[index - count - len(deaths) - len(glimpses)], moment)
 
     def _sight(self, held: dict[int, list[Piece]], moment: int) -> None:
-        live, names = self._live, self.names
+        live, names = self.live, self.names
         for address, pieces in held.items():
             block = live.get(address)
             if block is not None:
@@ -116,60 +121,80 @@ class Lifetimes:
                         names[block] = pieces
                     continue
                 if _size(pieces) > self.size[block]:
+                    if self.exact:
+                        continue
                     self.died[block] = moment
                     block = None
             if block is None:
-                if self._hidden_buckets and _is_bucket(pieces):
+                if self.exact or (self._hidden_buckets and _is_bucket(pieces)):
                     continue
-                block = live[address] = self._add(_round_up(_size(pieces), self._rounding), moment)
+                block = live[address] = self._add(_round_up(_size(pieces), self._rounding), moment, _size(pieces))
             if pieces[0][1] == RESULT:
                 self.results.add(block)
             else:
                 names[block] = pieces
 
-    def _add(self, size: int, moment: int) -> int:
+    def _add(self, size: int, moment: int, requested: int) -> int:
         self.found.add(len(self.size))
+        self.requested.append(requested)
         self.size.append(size)
         self.born.append(moment)
         self.died.append(self.end)
         return len(self.size) - 1
 
-    def _add_hidden_buckets(self) -> int | None:
-        if not self._hidden_buckets:
-            return None
-        block = self._add(self._hidden_buckets, 0)
-        self.names[block] = [("", COMMUNICATION, BUCKETS, self._hidden_buckets, 0)]
-        return block
+    def _add_hidden_buckets(self, buckets: Buckets) -> list[int]:
+        """Where every block is known, they are among those without a name. Else one block stands for them."""
+        left, blocks = self._hidden_buckets, []
+        if self.exact:
+            unnamed = [block for block in self.live.values() if block not in self.names]
+            unnamed.sort(key=lambda block: (self.requested[block] in buckets.known_sizes, self.size[block]))
+            for block in reversed(unnamed):
+                if self.requested[block] <= left:
+                    left -= self.requested[block]
+                    blocks.append(block)
+        else:
+            blocks.append(self._add(left, 0, left))
+        self._name_as_buckets(blocks)
+        return blocks
+
+    def _name_as_buckets(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.names[block] = [("", COMMUNICATION, BUCKETS, self.requested[block], 0)]
 
     def _reconcile(self, last: dict[int, list[Piece]], *, heard: bool) -> None:
         """FSDP frees a gathered storage by resizing it, which no weak reference sees."""
-        for address, block in self._live.items():
+        for address, block in self.live.items():
             missing = block in self.found and address not in last and self.born[block] < self.end - 1
             if missing and (not heard or (block in self.names and self.names[block][0][1] == COMMUNICATION)):
                 self.died[block] = self.end - 1
 
-    def _follow_rebuild(self, old: int, size: int) -> None:
+    def _follow_rebuild(self, old: list[int], size: int) -> None:
         """DDP drops its first buckets and makes new ones in a row: ownerless blocks, of the same size together."""
         survivors = [
             block
-            for block in sorted(self._live.values())
+            for block in sorted(self.live.values())
             if block not in self.found
             and block not in self.results
             and (block not in self.names or _is_bucket(self.names[block]))
         ]
         first = total = 0
         for last, block in enumerate(survivors):
-            total += self.size[block]
-            while total - self.size[survivors[first]] >= size:
-                total -= self.size[survivors[first]]
+            total += self.requested[block]
+            while total > size:
+                total -= self.requested[survivors[first]]
                 first += 1
-            run = survivors[first : last + 1] if total >= size else []
-            slack = 2**20 * len(run) if self.counted else 0
-            if run and total <= size + slack and all(b - a <= 2 for a, b in pairwise(run)):
-                self.died[old] = self.born[run[0]]
-                for new in run:
-                    self.names[new] = [("", COMMUNICATION, BUCKETS, self.size[new], 0)]
+            run = survivors[first : last + 1]
+            if total == size and all(b - a <= 2 for a, b in pairwise(run)):
+                for block in () if self.exact else old:
+                    self.died[block] = self.born[run[0]]
+                self._name_as_buckets(run)
                 return
+
+
+def _by_moment(at_start: int, after_events: list[int], order: Ints) -> Ints:
+    is_event = order < len(after_events)
+    values: Ints = np.concatenate([[at_start], np.array(after_events, dtype=np.int64)[order[is_event]]])
+    return values.take(np.concatenate([[0], np.cumsum(is_event)]))
 
 
 def _size(pieces: list[Piece]) -> int:

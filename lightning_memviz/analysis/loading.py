@@ -2,11 +2,11 @@
 
 import os
 
-from lightning_memviz.analysis import chrome, integrity
+from lightning_memviz.analysis import chrome, integrity, snapshot
 from lightning_memviz.analysis.job import Job
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.store import codec
-from lightning_memviz.store.files import Place, read_json
+from lightning_memviz.store.files import Place, read_document
 from lightning_memviz.store.reader import newest_run, read_run
 
 
@@ -32,11 +32,14 @@ def _from_folder(place: Place) -> tuple[Job, Place]:
 
 
 def _from_file(place: Place) -> Job:
-    document = read_json(place)
+    document = read_document(place)
     try:
-        capture = (
-            chrome.to_capture(document, place.name) if chrome.is_trace(document) else codec.from_document(document)
-        )
+        if chrome.is_trace(document):
+            capture = chrome.to_capture(document, place.name)
+        elif snapshot.is_snapshot(document):
+            capture = snapshot.to_capture(document, place.name)
+        else:
+            capture = codec.from_document(document)
         integrity.check(capture)
     except MemvizError as error:
         raise MemvizError(f"{place}: {error}") from error

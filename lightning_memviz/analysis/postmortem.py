@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lightning_memviz.analysis.book import Book
+from lightning_memviz.analysis.findings.fragmentation import advice
 from lightning_memviz.analysis.job import Batch
 from lightning_memviz.events import RESULT, Failure, Piece
 from lightning_memviz.records import ACTIVATIONS, CATEGORIES, OTHER, PHASES, Finding, Ledger, Position
@@ -12,6 +13,14 @@ from lightning_memviz.tree import MemoryTree
 from lightning_memviz.units import format_size, layer_label
 
 _LARGEST = 4
+
+
+class Pool(NamedTuple):
+    """What a caching allocator had to work with."""
+
+    idle: int  # reserved, and in use by no tensor
+    free: int  # on the device
+    expandable: bool
 
 
 class Held(NamedTuple):
@@ -73,9 +82,8 @@ def account(
     shapes: str,
     held: Held,
     last_trace: Batch | None,
-    pool: tuple[int, int] | None,
+    pool: Pool | None,
 ) -> Finding:
-    """``pool`` is what a caching allocator had allocated and reserved."""
     place = f" in {failure.layer}" if failure.layer else ""
     asked = f", asking for {format_size(failure.requested)}" if failure.requested else ""
     lines = [f"Out of memory on {failure.device}{place} during {failure.phase}{asked}."]
@@ -90,18 +98,15 @@ def account(
         size = "" if at.batch_size is None else f", batch size {at.batch_size}"
         lines.append(f"The last trace ({at.stage} step {at.step}{size}) peaked at {format_size(last_trace.peak)}.")
     if pool and failure.requested:
-        lines.append(_fragmentation(failure.requested, *pool))
+        lines.append(_fragmentation(failure.requested, pool))
     return Finding("oom", rank, failure.layer or failure.phase, failure.requested, "\n".join(lines))
 
 
-def _fragmentation(requested: int, allocated: int, reserved: int) -> str:
-    idle = format_size(reserved - allocated)
-    if reserved - allocated < requested:
-        return f"Fragmentation is not to blame: only {idle} was reserved but unused."
-    return (
-        f"Fragmentation is to blame: {idle} was reserved but unused, in pieces that are too small. "
-        "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-    )
+def _fragmentation(requested: int, pool: Pool) -> str:
+    room = f"{format_size(pool.idle)} was reserved but unused, and {format_size(pool.free)} was free on the device"
+    if not pool.idle or pool.idle + pool.free < requested:
+        return f"Fragmentation is not to blame: only {room}."
+    return f"Fragmentation is to blame: {room}. That is enough, but not in one piece. {advice(pool.expandable)}"
 
 
 def _listed(sizes: Iterable[tuple[str, int]]) -> str:

@@ -1,11 +1,13 @@
 """Replays a recording into ledgers, in which every block has an owner, a category and a lifetime."""
 
+from collections import Counter
+
 import numpy as np
 
 from lightning_memviz.analysis.book import Ints, Mask, column, levels
 from lightning_memviz.analysis.course import COLLECTING, COMPUTING, SHARING, Course
 from lightning_memviz.analysis.lifetimes import Lifetimes
-from lightning_memviz.events import Recording
+from lightning_memviz.events import Allocations, Recording
 from lightning_memviz.records import (
     ACTIVATIONS,
     COMMUNICATION,
@@ -16,13 +18,14 @@ from lightning_memviz.records import (
     INPUTS,
     OTHER,
     TEMPORARIES,
+    WORKSPACE,
     Ledger,
 )
 
 
 def replay(recording: Recording, *, complete: bool = True) -> list[Ledger]:
     """One ledger per device, the host's last. ``complete`` is False where an exception ended the batch."""
-    devices = {device for device, events in recording.allocations.items() if events.time}
+    devices = {device for device, events in recording.allocations.items() if events.time or events.initial}
     devices.update(device for sighting in recording.sightings for device, held in sighting.held.items() if held)
     course = Course(recording.spans, recording.start)
     ordered = sorted(devices or {HOST}, key=lambda device: (device == HOST, device))
@@ -50,6 +53,10 @@ class _Replay:
         self._survives = self._died == life.end
         self._stray = self._survives.copy() if complete else np.zeros_like(self._survives)
         self._stray[list(life.results)] = False
+        failed = recording.allocations[device].failed if device in recording.allocations else None
+        self._failed_at = None if failed is None else int(np.searchsorted(life.times[1:], failed, "right"))
+        if self._failed_at is not None and not complete:  # the exception frees blocks that backward would have used
+            self._survives = self._died > self._failed_at
 
     def ledger(self) -> Ledger:
         life, recording = self._life, self._recording
@@ -58,18 +65,20 @@ class _Replay:
         lost[life.overwritten] = True
         if life.counted and life.totals is not None:
             self._end_where_the_total_falls(lost, life.totals)
-        else:
+        elif not life.exact:
             self._end_with_their_collectives(lost)
+        events = recording.allocations.get(self._device, Allocations())
+        self._name_workspaces(events.possible_workspaces)
         blocks = self._with_names(*labels)
         if life.totals is not None:
             blocks = np.concatenate([blocks, self._unexplained(life.totals, blocks)], axis=1)
-        size, born, died, layer, category, tensor, unsharded = map(column, blocks[:, blocks[0] > 0])
+        size, born, died, layer, category, tensor, unsharded, rounding = map(column, blocks[:, blocks[0] > 0])
 
         moments = np.arange(life.end)
         phase, running = self._phase[:-1], self._running[:-1]
         changes = np.flatnonzero(np.diff(phase, prepend=-1) | np.diff(running, prepend=-1))
-        events, host = recording.allocations.get(self._device), recording.allocations.get(HOST)
-        failed = host.failed if host else None
+        reserved = moments[:0] if life.reserved is None else life.reserved
+        reserved_from = np.flatnonzero(np.diff(reserved, prepend=-1))
         return Ledger(
             device=self._device,
             measured=self._device in recording.measured,
@@ -86,9 +95,24 @@ class _Replay:
             stretch_start=column(changes),
             stretch_phase=column(phase[changes]),
             stretch_layer=column(running[changes]),
-            peak_reserved=events.peak_reserved if events else None,
-            failed_at=None if failed is None else int(np.searchsorted(life.times, failed)),
+            rounding=rounding if life.exact else rounding[:0],
+            reserved_from=column(reserved_from),
+            reserved=column(reserved[reserved_from]),
+            peak_reserved=events.peak_reserved,
+            outside=recording.outside.get(self._device),
+            failed_at=self._failed_at,
         )
+
+    def _name_workspaces(self, candidates: dict[int, int]) -> None:
+        """cuBLAS keeps one workspace for each stream of the forward thread, and one more for backward's thread."""
+        life = self._life
+        named: Counter[tuple[int, int]] = Counter()
+        for block, stream in sorted((life.live[address], stream) for address, stream in candidates.items()):
+            threads = 2 if block in life.found or self._phase[self._born[block]] == IN_BACKWARD else 1
+            size = life.requested[block]
+            if block not in life.names and block not in life.results and named[stream, size] < threads:
+                named[stream, size] += 1
+                life.names[block] = [("", OTHER, WORKSPACE, size, 0)]
 
     def _by_lifetime(self) -> tuple[Ints, Ints]:
         """The owner and category of each block, as far as when it lived can tell."""
@@ -115,6 +139,7 @@ class _Replay:
         # A profiler's step may end between a forward and its backward.
         category[self._stray & ~(kept & has_backward & (next_backward == life.end))] = OTHER
         category[sharing | (self._stray & (role == COLLECTING))] = COMMUNICATION
+        category[born == 0] = OTHER
 
         # Without a label, the unit that frees a block is its owner: the one that allocates it may be prefetching.
         decides = np.where(freed_sharing & (self._unit[born] < 0), died, born)
@@ -160,7 +185,7 @@ class _Replay:
         self._died[lost] = np.minimum(self._died[lost], np.maximum(ends, seen[lost] + 1))
 
     def _with_names(self, owner: Ints, category: Ints) -> Ints:
-        """The seven columns of the blocks, each named one divided into its pieces."""
+        """The eight columns of the blocks, each named one divided into its pieces."""
         names = self._life.names
         blocks: list[int] = []
         rows: list[int] = []
@@ -180,16 +205,18 @@ class _Replay:
                     kind,
                     tensors.setdefault(tensor, len(tensors)),
                     unsharded,
+                    0,
                 )
-            rows[-5] += rounding
+            rows[-6] += rounding
+            rows[-1] = min(self._life.size[block] - self._life.requested[block], rows[-6])
         named = np.array(blocks, dtype=np.int64)
         unnamed[named] = False
-        sizes, *labels = np.array(rows, dtype=np.int64).reshape(-1, 5).T
-        nothing = np.zeros_like(owner)
+        sizes, *labels = np.array(rows, dtype=np.int64).reshape(-1, 6).T
+        nothing, added = np.zeros_like(owner), self._size - np.array(self._life.requested, dtype=np.int64)
         return np.concatenate(
             [
                 np.array([sizes, self._born[named], self._died[named], *labels]),
-                np.array([self._size, self._born, self._died, owner, category, nothing, nothing])[:, unnamed],
+                np.array([self._size, self._born, self._died, owner, category, nothing, nothing, added])[:, unnamed],
             ],
             axis=1,
         )
@@ -200,7 +227,7 @@ class _Replay:
         born = np.flatnonzero(np.diff(rest, prepend=-1))
         nothing = np.zeros_like(born)
         return np.array(
-            [rest[born], born, np.append(born[1:], len(totals)), nothing, nothing + OTHER, nothing, nothing]
+            [rest[born], born, np.append(born[1:], len(totals)), nothing, nothing + OTHER, nothing, nothing, nothing]
         )
 
     def _layer(self, name: str) -> int:

@@ -33,6 +33,7 @@ _BATCHES = [
     "global_step",
     "peak_reserved_bytes",
     "complete",
+    "warmup",
 ]
 _HISTORY = [
     "rank",
@@ -55,6 +56,7 @@ _NOT_INTEGER = [
     "peak_phase",
     "peak_layer",
     "complete",
+    "warmup",
     "seconds",
     "code",
     "location",
@@ -126,17 +128,19 @@ def layers_table(batches: Sequence[Batch]) -> pd.DataFrame:
 def timeline_table(batches: Sequence[Batch]) -> pd.DataFrame:
     batches = [batch for batch in batches if batch.ledger.measured]
     most = min(TIMELINE_MOMENTS, max(_TIMELINE_MOMENTS_IN_ALL // max(len(batches), 1), 50))
-    table = _Columns(("phase", "layer", "category"), ("time_us", "bytes"))
+    table = _Columns(("phase", "layer", "category"), ("time_us", "bytes", "reserved_bytes"))
     for batch in batches:
         book = Book(batch.ledger)
         present, chosen = np.flatnonzero(np.bincount(book.category)), book.thinned_moments(most)
         moment, category = np.repeat(chosen, len(present)), np.tile(present, len(chosen))
+        reserved = np.full(len(moment), -1) if book.reserved_at is None else book.reserved_at[moment]
         table.add(
             batch,
             [(book.phase_at[moment], PHASES), (book.layer_at[moment], batch.ledger.layers), (category, CATEGORIES)],
-            [ints(batch.ledger.time_us)[moment], book.category_levels[category, moment]],
+            [ints(batch.ledger.time_us)[moment], book.category_levels[category, moment], reserved],
         )
-    return table.frame()[["rank", "device", "trace", "time_us", "phase", "layer", "category", "bytes"]]
+    columns = ["rank", "device", "trace", "time_us", "phase", "layer", "category", "bytes", "reserved_bytes"]
+    return table.frame(nullable=("reserved_bytes",))[columns]
 
 
 def _small_table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:

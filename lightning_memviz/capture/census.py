@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memviz.capture import torch_private
-from lightning_memviz.capture.allocator import now
+from lightning_memviz.capture.clock import now
 from lightning_memviz.events import Storages
 from lightning_memviz.records import COMMUNICATION, HOST
 

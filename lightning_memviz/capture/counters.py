@@ -1,5 +1,6 @@
 """Counter readings. None of them synchronizes, resets anything, or starts a device."""
 
+import contextlib
 import multiprocessing
 import time
 from typing import NamedTuple
@@ -17,12 +18,28 @@ class DeviceCounters(NamedTuple):
     used: int | None = None  # by all processes, as nvidia-smi shows it
     capacity: int | None = None
 
+    @property
+    def outside(self) -> int | None:
+        """What is in use on the device and is not torch's: the context, NCCL's buffers, other processes."""
+        return None if self.used is None or self.reserved is None else max(self.used - self.reserved, 0)
+
+
+class EventCounts(NamedTuple):
+    """Totals since the process began, or since the user reset them."""
+
+    allocations: int = 0
+    frees: int = 0
+    allocated_bytes: int = 0
+
 
 def read_device(device: torch.device) -> DeviceCounters:
-    if device.type == "cuda" and (stats := _cuda_stats(device)):
-        free, capacity = torch.cuda.mem_get_info(device)
+    if stats := _allocator_stats(device):
         held, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        return DeviceCounters(held["current"], reserved["current"], held["peak"], capacity - free, capacity)
+        found = DeviceCounters(held["current"], reserved["current"], held["peak"])
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every XPU tells
+            free, capacity = getattr(torch, device.type).mem_get_info(device)
+            return found._replace(used=capacity - free, capacity=capacity)
+        return found
     if device.type == "mps":
         mps = torch.mps
         return DeviceCounters(
@@ -32,20 +49,29 @@ def read_device(device: torch.device) -> DeviceCounters:
 
 
 def allocated(device: torch.device) -> int | None:
-    if device.type == "cuda" and (stats := _cuda_stats(device)):
+    if stats := _allocator_stats(device):
         return stats["allocated_bytes"]["all"]["current"]
     return torch.mps.current_allocated_memory() if device.type == "mps" else None
+
+
+def event_counts(device: torch.device) -> EventCounts:
+    if not (stats := _allocator_stats(device)):
+        return EventCounts()
+    blocks = stats["allocation"]["all"]
+    return EventCounts(blocks["allocated"], blocks["freed"], stats["allocated_bytes"]["all"]["allocated"])
 
 
 def capacity(device: torch.device) -> int | None:
     return int(psutil.virtual_memory().total) if device.type == HOST else read_device(device).capacity
 
 
-def _cuda_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]]] | None:
+def _allocator_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]]] | None:
     """None until this process has used the device: asking more would create a context on it."""
+    if device.type not in ("cuda", "xpu"):
+        return None
     try:
-        stats = torch.cuda.memory_stats_as_nested_dict(device)
-    except RuntimeError:  # a plug-in allocator keeps none
+        stats = getattr(torch, device.type).memory_stats_as_nested_dict(device)
+    except (AttributeError, RuntimeError):  # a plug-in allocator keeps none, nor does the XPU's in older torch
         return None
     return stats if stats and stats["reserved_bytes"]["all"]["peak"] else None
 

@@ -1,7 +1,9 @@
-"""What an out-of-memory exception and its traceback tell."""
+"""What an out-of-memory exception, and the stack at the time, tell."""
 
 import linecache
 import re
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -11,14 +13,23 @@ import torch
 
 from lightning_memviz.capture.frames import is_installed, variables
 from lightning_memviz.capture.layers import STEP_METHODS, Layers
-from lightning_memviz.events import Failure
+from lightning_memviz.capture.reachable import node_of
+from lightning_memviz.events import Failure, Request
 from lightning_memviz.records import HOST
 from lightning_memviz.units import parse_size
 
 _HOST_MESSAGES = ("can't allocate memory", "not enough memory", "std::bad_alloc")
-_DEVICE_MESSAGES = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-_REQUEST = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d+(?:\.\d*)? (?:bytes|[KMGT]iB))")
+_DEVICE_MESSAGES = (
+    "out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+)
+_REQUEST = re.compile(r"(?:(?:[Tt]ried|Unable) to allocate|Requested(?: size)? *:) (\d+(?:\.\d*)? (?:bytes|[KMGT]iB))")
+_DEVICE_INDEX = re.compile(r"\b(?:GPU|on device) (\d+)")
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_memviz")
+
+Stack = list[tuple[FrameType, int]]  # each frame with its line, the outermost first
 
 
 def out_of_memory_in(exception: BaseException) -> BaseException | None:
@@ -35,31 +46,56 @@ def out_of_memory_in(exception: BaseException) -> BaseException | None:
     return None
 
 
-def read_failure(error: BaseException, layers: Layers, device: torch.device) -> Failure:
+def read_message(error: BaseException, device: torch.device) -> Request:
+    """The failure is on ``device``, unless the message names another."""
     message = str(error)
-    on_host = isinstance(error, MemoryError) or any(text in message for text in _HOST_MESSAGES)
-    request = _REQUEST.search(message)
-    frames = list(traceback.walk_tb(error.__traceback__))
+    size, index = _REQUEST.search(message), _DEVICE_INDEX.search(message)
+    if isinstance(error, MemoryError) or any(text in message for text in _HOST_MESSAGES):
+        failed = HOST
+    elif index:
+        failed = f"{'cuda' if device.type == HOST else device.type}:{index[1]}"
+    else:
+        failed = str(device)
+    return Request(failed, parse_size(size[1]) if size else None)
+
+
+def stack_of(error: BaseException) -> Stack:
+    return list(traceback.walk_tb(error.__traceback__))
+
+
+def current_stack(training_thread: int) -> Stack:
+    """On CUDA, backward has a thread of its own. The stack of the thread that waits for it comes first."""
+    frames = sys._current_frames()
+    threads = dict.fromkeys([training_thread, threading.get_ident()])
+    return [each for thread in threads if thread in frames for each in [*traceback.walk_stack(frames[thread])][::-1]]
+
+
+def locate(request: Request, frames: Stack, layers: Layers) -> Failure:
     modules = (layers.name_of.get(id(variables(frame).get("self"))) for frame, _ in reversed(frames))
     layer = next((name for name in modules if name is not None), None)
     phase = _phase([frame for frame, _ in frames], layer is not None)
     # Under Lightning the LightningModule is on the stack in every phase, which says nothing of where backward was.
     if phase != "forward" and not layer:
         layer = None
-    return Failure(
-        device=HOST if on_host else str(device),
-        requested=parse_size(request[1]) if request else None,
-        phase=phase,
-        layer=layer,
-        source=_source(frames),
-    )
+    return Failure(request.device, request.size, phase, layer, _source(frames))
 
 
-def local_values(error: BaseException) -> list[Any]:
+def local_values(frames: Stack) -> list[Any]:
     """The variables of the failed calls. Their tensors and graphs are the batch's activations."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    values = (value for frame in frames for value in variables(frame).values())
-    return [value for value in values if issubclass(type(value), torch.Tensor | list | tuple | dict)]
+    values: list[Any] = []
+    in_step = False  # the script's own variables, further out, count only if they have a graph
+    for frame, _ in frames:
+        in_step |= _is_frameworks(frame)
+        for value in variables(frame).values():
+            if issubclass(type(value), torch.Tensor):
+                values += [value] if in_step or node_of(value) else []
+            elif in_step and issubclass(type(value), list | tuple | dict):
+                values.append(value)
+    return values
+
+
+def _is_frameworks(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS
 
 
 def _phase(frames: list[FrameType], in_module: bool) -> str:
@@ -75,18 +111,18 @@ def _phase(frames: list[FrameType], in_module: bool) -> str:
     return "other"
 
 
-def _source(frames: list[tuple[FrameType, int]]) -> str:
+def _source(frames: Stack) -> str:
     """The innermost line of the user's own code; failing that, of any library but torch and Lightning."""
     candidates = [
         (frame.f_code.co_filename, line)
         for frame, line in (*reversed(frames), *_callers(frames))
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _FRAMEWORKS
+        if not _is_frameworks(frame)
     ]
     for file, line in sorted(candidates, key=lambda place: is_installed(place[0])):
         return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
     return ""
 
 
-def _callers(frames: list[tuple[FrameType, int]]) -> Iterator[tuple[FrameType, int]]:
+def _callers(frames: Stack) -> Iterator[tuple[FrameType, int]]:
     if frames and frames[0][0].f_back:
         yield from traceback.walk_stack(frames[0][0].f_back)

@@ -28,6 +28,6 @@ def variables(frame: FrameType) -> dict[str, Any]:
     """A copy of a frame's variables, which leaves the frame holding nothing more than it did."""
     snapshot = frame.f_locals
     found = dict(snapshot)
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.gettrace() is None:
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
         snapshot.clear()  # the frame keeps this dict, which would keep every value alive
     return found

@@ -20,7 +20,6 @@ class Root(NamedTuple):
 
 class Subject(ABC):
     hook_optimizers = True  # False where the front end itself says when the optimizer runs
-    takes_lulls = False  # True where the front end can note batches in a `Lull`
     inputs_from_calls = False  # True where the front end never sees the batch
 
     @property

@@ -4,33 +4,36 @@ import ctypes
 import functools
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_memviz.events import Allocations
-from lightning_memviz.records import HOST
+from lightning_memviz.units import KIB, MIB
 
 SUPPORTED = "2.5 to 2.16"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
 
+
+class Functions(NamedTuple):
+    """Python functions of torch's, by name. A name or a module that this release does not have does no harm."""
+
+    modules: tuple[str, ...]
+    names: tuple[str, ...]
+
+
 # ---- The profiler
 
 
-class Range(NamedTuple):
-    start: int
-    end: int
-    name: str | None  # None for an autograd node
-    sequence_nr: int
-
-
-def start_profiler(*, labels: bool, operators: bool) -> None:
-    """Record allocations and autograd nodes, and if asked ``record_function`` labels and operators too.
+def start_profiler() -> None:
+    """Record the host's allocations, and no ranges: one that outlived the session would end in freed memory.
 
     torch records those itself, but will not start without Kineto. Prepared for the CPU, Kineto would copy every
     event, and on a GPU have CUPTI trace every CUDA call; prepared for nothing, it traces everything. So it is
@@ -38,11 +41,7 @@ def start_profiler(*, labels: bool, operators: bool) -> None:
     """
     api = _C._profiler
     config = api.ProfilerConfig(api.ProfilerState.KINETO, False, True, False, False, False, api._ExperimentalConfig())
-    scopes = {api.RecordScope.BACKWARD_FUNCTION}
-    if labels:
-        scopes.add(api.RecordScope.USER_SCOPE)
-    if operators:
-        scopes.add(api.RecordScope.FUNCTION)
+    scopes = {api.RecordScope.STATIC_RUNTIME_MODEL}  # one that training never enters: an empty set means all
     _ = _C._autograd._disable_profiler  # never start what could not be stopped
     quieten = "KINETO_LOG_LEVEL" not in os.environ  # read on first use; otherwise each session prints two lines
     if quieten:
@@ -59,16 +58,9 @@ def stop_profiler() -> Any:
     return _C._autograd._disable_profiler()
 
 
-def profiler_probe() -> Callable[[], bool]:
-    """A function that tells whether a profiler is recording the calling thread."""
-    probe: Callable[[], bool] = _C._autograd._profiler_enabled
-    return probe
-
-
-def sequence_probe() -> Callable[[], int]:
-    """A function that gives the number of the calling thread's next autograd node."""
-    probe: Callable[[], int] = _C._autograd._get_sequence_nr
-    return probe
+def profiler_is_recording() -> bool:
+    """Whether a profiler is recording the calling thread."""
+    return bool(_C._autograd._profiler_enabled())
 
 
 def python_profiler_is_recording() -> bool:
@@ -91,49 +83,21 @@ def scheduled_profiler_is_waiting() -> bool:
     )
 
 
-def read_events(
-    result: Any, devices: dict[str, Allocations], ranges: list[Range], *, host_only: bool, named: bool, limit: int
-) -> bool:
-    """Add a session's events to ``devices`` and ``ranges``. False if there are more than ``limit``.
-
-    This loop is most of a traced batch's cost, and each attribute read crosses into C++: read few.
-    """
-    api = _C._profiler
-    allocation, operator, failure = api._ExtraFields_Allocation, api._ExtraFields_TorchOp, api._ExtraFields_OutOfMemory
-    backward = api.RecordScope.BACKWARD_FUNCTION
-    host = devices.setdefault(HOST, Allocations())
-    by_device: dict[torch.device, Allocations] = {}
+def read_host_events(result: Any, into: Allocations) -> None:
+    """This loop is most of a traced batch's cost, and each attribute read crosses into C++: read few."""
+    allocation, failure = _C._profiler._ExtraFields_Allocation, _C._profiler._ExtraFields_OutOfMemory
     events = result.experimental_event_tree()
     for event in events:  # grows as we go
         fields = event.extra_fields
         kind = type(fields)
         if kind is allocation:
-            into = host
-            if not host_only:
-                device = fields.device
-                into = by_device.get(device) or by_device.setdefault(device, _events_of(devices, device))
             into.time.append(event.start_time_ns)
             into.address.append(fields.ptr)
             into.size.append(fields.alloc_size)
-            if into is not host:  # the host's total counts only what was allocated under a profiler
-                into.total.append(fields.total_allocated)
-                into.peak_reserved = max(into.peak_reserved or 0, fields.total_reserved)
-        elif kind is operator:
-            name = event.name if named and fields.scope != backward else None
-            ranges.append(Range(event.start_time_ns, event.end_time_ns, name, fields.sequence_number))
-            events.extend(event.children)
-            if len(events) > limit:
-                return False
         elif kind is failure:
-            # It does not say which device failed; the exception will.
-            host.failed = max(host.failed or 0, event.start_time_ns)
+            into.failed = max(into.failed or 0, event.start_time_ns)
         else:  # torch nests by time alone, so a span of any kind may hold allocations
             events.extend(event.children)
-    return len(events) <= limit
-
-
-def _events_of(devices: dict[str, Allocations], device: torch.device) -> Allocations:
-    return devices.setdefault(HOST if device.type == HOST else str(device), Allocations())
 
 
 @functools.cache
@@ -145,8 +109,52 @@ def cpp_log_level() -> ctypes.c_int:
         return ctypes.c_int(0)
 
 
+# ---- The CUDA allocator
+
+RECORD_HISTORY = Functions(("torch.cuda.memory",), ("_record_memory_history",))
+GRAPH_REPLAY = Functions(("torch.cuda.graphs",), ("replay",))
+_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE, _GFX94_WORKSPACE = 8_519_680, 32 * MIB, 128 * MIB
+
+
+def history_is_on() -> bool:
+    return bool(_C._cuda_isHistoryEnabled())
+
+
+def start_history(max_entries: int) -> None:
+    torch.cuda.memory._record_memory_history("all", context=None, stacks="python", max_entries=max_entries)
+
+
+def stop_history() -> None:
+    torch.cuda.memory._record_memory_history(None)
+
+
+def snapshot() -> dict[str, Any]:
+    found: dict[str, Any] = torch.cuda.memory._snapshot()
+    return found
+
+
+def attach_out_of_memory_observer(observer: Callable[[int, int, int, int], None]) -> None:
+    """It gets the device, the size asked for, the most that may be reserved, and the free bytes. It stays for good."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
+def blas_workspace_sizes(device: torch.device) -> set[int]:
+    """The sizes of the workspaces that cuBLAS and cuBLASLt keep. Older torch does not tell them."""
+    if hasattr(_C, "_cuda_getCublasWorkspaceSize"):
+        return {_C._cuda_getCublasWorkspaceSize(), _C._cuda_getCublasLtWorkspaceSize()}
+    configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    light = int(os.environ.get("CUBLASLT_WORKSPACE_SIZE", 1024)) * KIB
+    if configured:
+        return {sum(int(size) * KIB * int(count) for size, count in configured), light}
+    if torch.version.hip:
+        return {_HOPPER_WORKSPACE, _GFX94_WORKSPACE}
+    hopper_or_later = torch.cuda.get_device_capability(device) >= (9, 0)
+    return {_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE if hopper_or_later else _DEFAULT_WORKSPACE, light}
+
+
 # ---- Modules
 
+MODULE_CALL = "_wrapped_call_impl"
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 WRAPPER_STATE = "__composable_api"  # begins the attributes that fully_shard puts on a module
 _WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
@@ -181,7 +189,7 @@ def is_compile_wrapper(module: nn.Module) -> bool:
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
-    """By ``module.compile()``, or by Lightning from a compiled LightningModule. Its hooks would run compiled."""
+    """By ``module.compile()``, or by Lightning from a compiled LightningModule."""
     state = module.__dict__
     return state.get("_compiled_call_impl") is not None or state.get("_compiler_ctx") is not None
 
@@ -202,7 +210,74 @@ def never_compiled(function: _Function) -> _Function:
     return call  # type: ignore[return-value]
 
 
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """For a function that Python calls while compiled code is running. Dynamo would compile it too."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    else:
+        frames.skip_code(function.__code__)
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As ``hide_from_dynamo``, and for all that the function calls."""
+    set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
+
+    def call(*args: Any) -> Any:
+        before = set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            set_eval_frame(before)
+
+    hide_from_dynamo(call)
+    return call
+
+
+COMPILE_START = Functions(("torch._dynamo.callback",), ("run_start_callbacks",))
+
+
+def on_compile_end(start: FrameType, callback: Callable[..., None]) -> Callable[[], None]:
+    """Given the frame of ``COMPILE_START``. Returns a function that takes the callback away again."""
+    callbacks = start.f_locals["self"].end_callbacks
+    callbacks.append(callback)
+    return lambda: callbacks.remove(callback) if callback in callbacks else None
+
+
 # ---- Tensors and graphs
+
+RUN_BACKWARD = Functions(("torch.autograd.graph",), ("_engine_run_backward",))
+
+
+def backward_roots(call: FrameType) -> list[Any]:
+    """The nodes at which a call of ``RUN_BACKWARD`` starts."""
+    with without_overrides():
+        return [root.grad_fn if isinstance(root, Tensor) else root.node for root in call.f_locals["t_outputs"]]
+
+
+def backward_creates_graph(call: FrameType) -> bool:
+    arguments = call.f_locals
+    return bool(arguments["args"][2] if len(arguments["args"]) > 2 else arguments["kwargs"].get("create_graph"))
+
+
+def compiles_backward() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def sequence_probe() -> Callable[[], int]:
+    """A function that gives the number of the calling thread's next autograd node."""
+    probe: Callable[[], int] = _C._autograd._get_sequence_nr
+    return probe
+
+
+def sequence_nr_of(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def accumulates_gradient(node: Any) -> bool:
+    return type(node) is _C._functions.AccumulateGrad
 
 
 def without_overrides() -> AbstractContextManager[None]:
@@ -294,10 +369,11 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def ddp_bucket_bytes(ddp: Any) -> int:
-    """The sizes listed are of the first layout, but their sum holds for any."""
-    sizes = str(ddp._get_ddp_logging_data().get("bucket_sizes", ""))
-    return sum(int(size) for size in sizes.split(",") if size.strip())
+def ddp_bucket_sizes(ddp: Any) -> tuple[list[int], list[int]]:
+    """Those of the first layout, and those of the rebuilt one once DDP has noted them. Both have the same sum."""
+    data = ddp._get_ddp_logging_data()
+    first, rebuilt = (re.findall(r"\d+", str(data.get(key, ""))) for key in ("bucket_sizes", "rebuilt_bucket_sizes"))
+    return list(map(int, first)), list(map(int, rebuilt))
 
 
 def ddp_may_rebuild(ddp: Any) -> bool:
@@ -349,15 +425,33 @@ def fsdp1_is_wrapper(module: nn.Module) -> bool:
     return "_fsdp_wrapped_module" in module._modules
 
 
-FSDP1_LABELS = tuple(f"FullyShardedDataParallel._{name}" for name in ("pre_", "post_"))
+FSDP1_SHARDING = Functions(
+    ("torch.distributed.fsdp._runtime_utils",),
+    ("_pre_forward", "_post_forward", "_pre_backward_hook", "_post_backward_hook", "_unshard", "_reshard"),
+)
+
+
+def fsdp1_served_module(call: FrameType) -> nn.Module | None:
+    """The module whose unit a call of ``FSDP1_SHARDING`` works for."""
+    return getattr(call.f_locals.get("handle"), "_fully_sharded_module", None)
 
 
 class ShardedUnit(NamedTuple):
     """One FSDP2 unit on this rank."""
 
-    label: str  # its name in FSDP's profiler labels
+    group: object
     parameters: list[tuple[nn.Module, str, Tensor]]
     gathered: list[Tensor]
+
+
+_FSDP2_GROUPS = tuple(
+    f"torch.distributed.{home}._fsdp_param_group" for home in ("fsdp._fully_shard", "_composable.fsdp")
+)
+# Methods of a unit's `group`:
+FSDP2_SHARDING = Functions(
+    _FSDP2_GROUPS, ("pre_forward", "pre_backward", "post_backward", "unshard", "wait_for_unshard", "reshard")
+)
+FSDP2_AFTER_FORWARD = Functions(_FSDP2_GROUPS, ("post_forward",))
 
 
 def is_fsdp2(module: nn.Module) -> bool:
@@ -375,7 +469,7 @@ def fsdp2_units(module: nn.Module) -> Iterator[ShardedUnit]:
             gathered += each.all_gather_outputs
             gathered += _present(each, "unsharded_accumulated_grad", "_sharded_post_forward_param_data")
             gathered += _present(unsharded, "grad")
-        yield ShardedUnit(group._module_fqn or "", parameters, gathered)
+        yield ShardedUnit(group, parameters, gathered)
 
 
 def fsdp2_buffers(module: nn.Module) -> list[Any]:
@@ -388,7 +482,18 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-COLLECTIVE_OPERATORS = ("_c10d_functional::", "_c10d_functional_autograd::", "_dtensor::")
+COLLECTIVES = Functions(
+    ("torch.distributed._functional_collectives", "torch.distributed.tensor._collective_utils"),
+    (
+        "all_reduce",
+        "all_gather_tensor",
+        "all_gather_single",
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+        "all_to_all_single",
+        "shard_dim_alltoall",
+    ),
+)
 
 
 def _present(owner: Any, *names: str) -> list[Any]:

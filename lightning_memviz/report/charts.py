@@ -70,6 +70,8 @@ def _timeline() -> Line:
             areastyle_opts=opts.AreaStyleOpts(opacity=1, color=entry.colour),
             itemstyle_opts=opts.ItemStyleOpts(color=entry.colour),
         )
+    dashed = opts.LineStyleOpts(width=1.5, type_="dashed")
+    chart.add_yaxis("reserved", [], is_symbol_show=False, label_opts=_NO_LABEL, linestyle_opts=dashed)
     return _with_axes(chart, "value", "value", zoom=True)
 
 

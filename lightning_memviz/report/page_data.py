@@ -72,6 +72,7 @@ def _view(job: Job, batch: Batch, words: _Words, most_rows: int, most_moments: i
         **batch.as_dict(),
         "held": batch.held,
         "capacity": batch.capacity,
+        "outside": batch.ledger.outside,
         "sentence": f"{sentence[0].upper()}{sentence[1:]}.",
         "place": place(batch) if batch.ledger.measured else None,
         "categories": batch.by_category,
@@ -152,6 +153,7 @@ def _timeline(batch: Batch, book: Book, words: _Words, most: int) -> dict[str, A
         "phase": book.phase_at[moments].tolist(),
         "layer": [words[layers[layer]] for layer in book.layer_at[moments]],
         "series": [np.diff(row, prepend=0).tolist() if row.any() else None for row in book.category_levels[:, moments]],
+        "reserved": None if book.reserved_at is None else np.diff(book.reserved_at[moments], prepend=0).tolist(),
         "peak": int(np.searchsorted(moments, batch.moment)),
     }
 

@@ -41,6 +41,7 @@ def headline(job: Job, batch: Batch) -> str:
     position, device = batch.trace.position, printable(batch.ledger.device)
     rank = f"rank {batch.rank}, " if job.world_size > 1 else ""
     when = f"{rank}{printable(position.stage)} step {position.step}"
+    when += " (cuDNN's warm-up)" if batch.trace.warmup else ""
     if batch.peak is None:
         return f"the peak on {device} was not measured; the census found {format_size(batch.held)} ({when})"
     whole = "host memory" if batch.ledger.device == HOST else "the device"
@@ -57,7 +58,7 @@ def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief:
     worst = job.worst
     lines = [f"lightning_memviz: {headline(job, worst) if worst else 'no batch was traced'}"]
     if worst:
-        lines += _categories(worst)
+        lines += [*_categories(worst), *_reserved(worst)]
         lines += ["  Largest layers:", *layer_lines(worst, _LAYERS_SHOWN)]
     if len(job.worst_by_rank) > 1 and worst:
         least = min(job.worst_by_rank, key=lambda batch: batch.held)
@@ -134,6 +135,19 @@ def _categories(batch: Batch) -> list[str]:
         for name, size in rows
     )
     return [line.rstrip() for line in lines]
+
+
+def _reserved(batch: Batch) -> list[str]:
+    reserved, outside = batch.ledger.peak_reserved, batch.ledger.outside
+    if reserved is None:
+        return []
+    share = f" ({format_share(reserved, batch.capacity)} of the device)" if batch.capacity else ""
+    used = (
+        f"; with the CUDA context and all else, the device had {format_size(reserved + outside)} in use"
+        if outside
+        else ""
+    )
+    return [f"  Reserved by torch: {format_size(reserved)}{share}{used}"]
 
 
 def _remark(job: Job, remark: Remark) -> str:

@@ -18,6 +18,14 @@ def gaps(tracer: Tracer, batch: Batch) -> Iterator[tuple[str, str]]:
         yield "", f"Peaks and activations were not measured, only the census: {tracer.unheard}."
     elif not ledger.measured:
         yield "", f"Peaks and activations were not measured on {ledger.device}: its allocator reports no events."
+    if not tracer.unheard and tracer.calls.was_displaced:
+        yield (
+            "",
+            (
+                "Totals are measured, but some activations and temporaries are not split by layer: "
+                "a debugger or another tool had Python's trace function."
+            ),
+        )
     if compiled := inventory.layers.compiled:
         names = ", ".join(map(layer_label, compiled[:_NAMED]))
         more = f" and {len(compiled) - _NAMED} more" if len(compiled) > _NAMED else ""

@@ -24,12 +24,12 @@ class Guard:
         self._on_failure = on_failure
         self._warned: set[str] = set()
 
-    def run(self, function: Callable[..., None], *args: Any) -> None:
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a part of the measurement. After its first error, none is called again."""
         if self.failed:
-            return
+            return None
         try:
-            function(*args)
+            return function(*args)
         except Exception as error:
             self.failed = True
             with contextlib.suppress(Exception):
@@ -37,8 +37,9 @@ class Guard:
             if os.environ.get(STRICT) == "1":
                 raise
             warn(f"stopped measuring after an error, and training goes on: {_cause(error)}")
+            return None
 
-    def protect(self, function: Callable[..., None]) -> Callable[..., None]:
+    def protect(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: self.run(function, *args)
 
     @contextlib.contextmanager

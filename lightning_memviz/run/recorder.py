@@ -11,24 +11,24 @@ import torch
 from lightning_memviz.analysis.job import Batch, worst_of
 from lightning_memviz.analysis.replay import replay
 from lightning_memviz.analysis.retention import trace_to_drop
-from lightning_memviz.capture import counters, failure
-from lightning_memviz.capture.allocator import Unheard, Unsupported
+from lightning_memviz.capture import counters
 from lightning_memviz.capture.batch import Shapes, describe, glance, size_of
 from lightning_memviz.capture.exchange import LAST_ROUND
 from lightning_memviz.capture.inventory import Inventory
+from lightning_memviz.capture.sources.base import Unsupported
 from lightning_memviz.capture.subject import Subject
 from lightning_memviz.capture.tracer import Tracer
 from lightning_memviz.records import HOST, IN_OPTIMIZER, NOT_MEASURED, TRAIN, Finding, Position, Trace
 from lightning_memviz.report import text
-from lightning_memviz.run import oom
 from lightning_memviz.run.archive import Archive, new_capture
 from lightning_memviz.run.gaps import gaps
 from lightning_memviz.run.guard import Guard, warn
-from lightning_memviz.run.lull import Lull
+from lightning_memviz.run.oom import OutOfMemory
 from lightning_memviz.run.options import DEFAULT_WATCH_STEPS, Options
 from lightning_memviz.run.points import Points
 from lightning_memviz.run.publisher import Publisher
 from lightning_memviz.run.schedule import Decision, Schedule
+from lightning_memviz.run.warmup import Warmup
 from lightning_memviz.run.watch import SEARCH_EVERY, Watch
 
 # How long rank 0 waits for the other ranks' captures.
@@ -58,7 +58,8 @@ class Recorder:
         self.schedule = Schedule(options)
         self.watch = Watch(self.capture, self.schedule)
         self.points = Points(self.capture)
-        self.lull = Lull()
+        self._oom: OutOfMemory | None = None
+        self._warmup = Warmup()
         self.subject: Subject | None = None
         self.tracer: Tracer | None = None
         # The batch that is running:
@@ -83,11 +84,13 @@ class Recorder:
         self._batches_at_attach = self.schedule.batches.total()
         self._round += 2
         self.capture.finished = False
+        self._oom = OutOfMemory(subject, self.guard)
 
     def batch_start(self, stage: str, batch: Any, batch_idx: int) -> None:
         if self.tracer:
             self.drop_batch()
         self._stage, self._batch_idx = stage, batch_idx
+        self._forget_caught_errors()
         self._shapes, elements = glance(batch)
         if self.subject and (decision := self.schedule.decide(stage, elements, self.subject)):
             self._start_trace(self.subject, batch, decision)
@@ -102,6 +105,7 @@ class Recorder:
         stage, subject, schedule = self._stage, self.subject, self.schedule
         if not stage or not subject:
             return
+        self._forget_caught_errors()
         updated = stage == TRAIN and schedule.has_updated(subject.update_mark())
         if self.tracer:
             with _collector_paused():
@@ -110,6 +114,8 @@ class Recorder:
                 if updated or self._decision is Decision.TRACE:
                     self._keep_trace(self.tracer, batch, results, complete=True)
                 self.drop_batch()
+        else:
+            self._warmup.is_first(subject.device, stage, self._shapes)
         self._stage = ""
 
         step = schedule.step
@@ -126,18 +132,6 @@ class Recorder:
             self._publish(self._round, FIRST_WAIT_SECONDS)
         elif watching:
             self.publisher.scalars(self._worst)
-        if stage == TRAIN and subject.takes_lulls and (self._has_published or not self._traced):
-            # A batch ends one step at most, and the one that brings a search or a reading is no part of the lull.
-            due = min(SEARCH_EVERY - count % SEARCH_EVERY, self._watch_every - schedule.step % self._watch_every)
-            self.lull = Lull(*schedule.untraced_ahead(due - 1))
-
-    def end_lull(self) -> None:
-        """Catch up with it. A front end that takes lulls calls this before all else."""
-        lull, self.lull = self.lull, Lull()
-        for mark in lull.marks:
-            self.schedule.finish_batch(TRAIN, self.schedule.has_updated(mark))
-        if lull.running:
-            self._stage, (self._batch_idx, self._shapes) = TRAIN, lull.running
 
     def drop_batch(self) -> None:
         """The batch is over, whether or not we were told of its end."""
@@ -171,34 +165,40 @@ class Recorder:
         self._detach()
 
     def fail(self, exception: BaseException) -> None:
-        subject = self.subject
-        if not subject:
+        if not self.subject:
             return
-        self.archive.join(0)
-        position = self._position(subject.progress()) if self._stage else None
-        shapes = describe(self._known_shapes())
-        error, trace = failure.out_of_memory_in(exception), None
-        if error and self.tracer:
-            trace = self._keep_trace(self.tracer, None, None, complete=False)
+        ran_out = self.explain_failure(exception)
         self.drop_batch()
-        if error:
-            finding = oom.examine(error, subject, self.capture, position, shapes, trace)
-            self.capture.findings.append(finding)
-            text.show(f"\n{text.post_mortem(finding, self.capture.world_size)}", sys.stderr)
-            self.archive.save_state(now=True)
-            self.watch.search(subject)
+        if ran_out:
+            self.watch.search(self.subject)
         self.capture.finished = True
-        if error or self.schedule.batches:
+        if ran_out or self.schedule.batches:
             self._publish(self._round + 1, FAILURE_WAIT_SECONDS)
         self._detach()
 
+    def explain_failure(self, exception: BaseException | None) -> bool:
+        """If the run ran out of memory, print and save the post-mortem. ``exception`` is None where it is not known."""
+        self.archive.join(0)
+        if not self.subject or not self._oom or not (evidence := self._oom.evidence(exception)):
+            return False
+        position = self._position(self.subject.progress()) if self._stage else None
+        shapes = describe(self._known_shapes())
+        trace = self._keep_trace(self.tracer, None, None, complete=False) if self.tracer else None
+        self.drop_batch()
+        finding = evidence.post_mortem(self.capture, position, shapes, trace)
+        self.capture.findings.append(finding)
+        text.show(f"\n{text.post_mortem(finding, self.capture.world_size)}", sys.stderr)
+        self.archive.save_state(now=True)
+        return True
+
+    def _forget_caught_errors(self) -> None:
+        if self._oom:
+            self._oom.forget()
+
     def _start_trace(self, subject: Subject, batch: Any, decision: Decision) -> None:
         self._decision, self._progress = decision, subject.progress()
-        unheard: Unheard | None = self._unsupported
-        if rival := subject.rival_profiler():
-            unheard = Unheard(f"{rival} was in use, and torch allows one profiler at a time")
         with _collector_paused():
-            self.tracer = Tracer(Inventory(subject), unheard, self.guard.protect)
+            self.tracer = Tracer(Inventory(subject), self._unsupported, self.guard.protect)
             self.tracer.start(batch)
 
     def _keep_trace(self, tracer: Tracer, batch: Any, results: Any, *, complete: bool) -> Trace:
@@ -207,6 +207,8 @@ class Recorder:
         position = self._position(self._progress)
         trace = Trace(self._traced, position, replay(recording, complete=complete), tracer.inventory.layers.compiled)
         trace.complete = complete
+        trace.warmup = self._warmup.is_first(tracer.inventory.subject.device, self._stage, self._known_shapes())
+        capture.setup.expandable_segments |= any(events.expandable for events in recording.allocations.values())
         self._traced += 1
         capture.traces.append(trace)
         self.points.refine(trace)
@@ -262,7 +264,9 @@ class Recorder:
 
     def _detach(self) -> None:
         """The user may keep the callback long after the model."""
-        self.subject = None
+        if self._oom:
+            self._oom.close()
+        self.subject = self._oom = None
         self.publisher.loggers, self.publisher.logger_step = (), int
 
     def _abandon(self, cause: str) -> None:

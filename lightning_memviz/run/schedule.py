@@ -1,6 +1,5 @@
 """Counts steps, and decides which batches to trace."""
 
-import math
 from collections import Counter
 from enum import Enum
 
@@ -53,14 +52,6 @@ class Schedule:
         if decision is Decision.TRACE:
             self._largest[stage] = max(elements, largest or 0)
         return decision
-
-    def untraced_ahead(self, most: int) -> tuple[int, float]:
-        """How many of the next training batches will not be traced, so long as none has more elements than this."""
-        if not self._ever_updated or self.step < self._options.trace_steps:
-            return 0, 0
-        every = self._options.trace_every_n_steps
-        largest = self._largest.get(TRAIN, math.inf) if self._retraces < MAX_RETRACES else math.inf
-        return min(most, -self.step % every) if every else most, CLEARLY_LARGER * largest
 
     def has_updated(self, mark: int | None) -> bool:
         """Since the subject's last update mark. Where it has none, each batch counts as an update."""

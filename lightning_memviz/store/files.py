@@ -2,13 +2,15 @@
 
 import contextlib
 import gzip
+import io
 import json
 import os
+import pickle
 import posixpath
 import uuid
 import zlib
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -17,6 +19,7 @@ from lightning_memviz.errors import MemvizError
 from lightning_memviz.units import GIB, MIB, format_size
 
 MAX_UNPACKED_BYTES = GIB
+UNKNOWN_FORMAT = "not a memviz capture, a torch.profiler trace or a CUDA memory snapshot"
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -105,22 +108,24 @@ class Place:
             self.fs.rm(self.path, recursive=self.is_folder())
 
 
-def read_json(place: Place) -> Any:
-    """The JSON in a file, gzipped or not."""
+def read_document(place: Place) -> Any:
+    """The JSON or the pickled plain data in a file, gzipped or not."""
     try:
         with place.fs.open(place.path, "rb") as file:
-            return parse_json(file)
+            return parse_document(file)
     except OSError as error:
         raise MemvizError(f"{place}: {error.strerror or 'cannot be read'}") from error
     except MemvizError as error:
         raise MemvizError(f"{place}: {error}") from error
 
 
-def parse_json(file: IO[bytes]) -> Any:
+def parse_document(file: IO[bytes]) -> Any:
     packed = file.read(2) == _GZIP_MAGIC
     file.seek(0)
     try:
         data = _read_object(gzip.GzipFile(fileobj=file) if packed else file)
+        if data.startswith(pickle.PROTO):
+            return _unpickle(data)
         return json.loads(data)  # takes UTF-8, -16 or -32, with or without a byte-order mark
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise MemvizError("the file is cut short or damaged") from error
@@ -132,12 +137,28 @@ def parse_json(file: IO[bytes]) -> Any:
         raise MemvizError(f"the JSON is cut short or damaged ({error})") from error
 
 
+class _PlainUnpickler(pickle.Unpickler):
+    """A pickle can run code only through a class or a function that it names."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise MemvizError(f"{UNKNOWN_FORMAT}: this pickle refers to {module}.{name}, which is never loaded")
+
+
+def _unpickle(data: bytearray) -> Any:
+    try:
+        return _PlainUnpickler(io.BytesIO(data)).load()
+    except MemvizError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise MemvizError(f"the pickle is cut short or damaged ({error})") from error
+
+
 def _read_object(stream: IO[bytes] | gzip.GzipFile) -> bytearray:
     data = bytearray(stream.read(MIB))
     if not data:
         raise MemvizError("the file is empty")
-    if bytes(data).lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] not in (b"{", b"[", b""):
-        raise MemvizError("not a memviz capture or a torch.profiler trace")
+    if bytes(data).lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] not in (b"{", b"[", b"", pickle.PROTO):
+        raise MemvizError(UNKNOWN_FORMAT)
     while chunk := stream.read(16 * MIB):
         data += chunk
         if len(data) > MAX_UNPACKED_BYTES:

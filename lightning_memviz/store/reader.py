@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.records import NOT_MEASURED, Capture, Finding
 from lightning_memviz.store.codec import from_document
-from lightning_memviz.store.files import Place, read_json
+from lightning_memviz.store.files import Place, read_document
 from lightning_memviz.store.folder import MARKER, RANK_ENTRY
 
 MAX_SEARCH_DEPTH = 4
@@ -43,7 +43,7 @@ def read_run(
 
 
 def read_capture(file: Place, check: Callable[[Capture], None]) -> Capture:
-    document = read_json(file)
+    document = read_document(file)
     try:
         check(capture := from_document(document))
     except MemvizError as error:
@@ -87,7 +87,7 @@ def _started(folder: Place) -> str:
         return marker.read().decode(errors="replace")
     for _, file in _capture_files(folder):
         try:
-            return from_document(read_json(file)).run_id
+            return from_document(read_document(file)).run_id
         except MemvizError:
             continue
     return ""

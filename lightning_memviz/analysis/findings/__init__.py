@@ -3,6 +3,7 @@
 from lightning_memviz.analysis.findings import (
     activations_dominate,
     ddp_bucket_copy,
+    fragmentation,
     fsdp_single_unit,
     missing_ranks,
     optimizer_temporaries,
@@ -17,6 +18,7 @@ _RULES = (
     optimizer_temporaries,
     activations_dominate,
     ddp_bucket_copy,
+    fragmentation,
     fsdp_single_unit,
     rank_imbalance,
     missing_ranks,

@@ -25,7 +25,7 @@ class _Plan(NamedTuple):
 
 
 def find(job: Job) -> Iterator[Finding]:
-    worst = job.worst
+    worst = job.steady_worst
     if not worst or worst.by_category[ACTIVATIONS] < max(MIN_BYTES, MIN_ACTIVATION_SHARE * worst.held):
         return
     tried = [(saving(job, partial(_checkpointed, plan)), plan) for plan in _plans(worst)]

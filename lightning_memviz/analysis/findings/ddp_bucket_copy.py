@@ -11,7 +11,7 @@ from lightning_memviz.records import BUCKETS, GRADIENTS, Finding
 
 
 def find(job: Job) -> Iterator[Finding]:
-    if not job.worst or not job.worst.capture.setup.ddp_copies_gradients:
+    if not job.steady_worst or not job.steady_worst.capture.setup.ddp_copies_gradients:
         return
     if (saved := saving(job, _as_views)).matters(MIN_BYTES_OF_A_SETTING):
         cause = "DDP keeps a second copy of the gradients in its buckets."

@@ -13,7 +13,7 @@ from lightning_memviz.units import format_size
 
 
 def find(job: Job) -> Iterator[Finding]:
-    worst = job.worst
+    worst = job.steady_worst
     if not worst or job.world_size == 1 or len(worst.capture.setup.fsdp_units) != 1:
         return
     model = _whole_model(job)

@@ -9,7 +9,7 @@ from lightning_memviz.records import IN_OPTIMIZER, TEMPORARIES, Finding
 
 
 def find(job: Job) -> Iterator[Finding]:
-    if job.worst is None or not (names := job.worst.capture.setup.unfused_optimizers):
+    if job.steady_worst is None or not (names := job.steady_worst.capture.setup.unfused_optimizers):
         return
     if (saved := saving(job, _fused)).matters():
         listed = " and ".join(dict.fromkeys(names))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_memviz.analysis.findings.what_if import MIN_BYTES
-from lightning_memviz.analysis.job import Job
+from lightning_memviz.analysis.job import Job, worst_of
 from lightning_memviz.records import CATEGORIES, Finding
 from lightning_memviz.units import format_share, format_size
 
@@ -17,7 +17,8 @@ _ADVICE["temporaries"] = _ADVICE["inputs"] = _ADVICE["activations"]
 
 
 def find(job: Job) -> Iterator[Finding]:
-    peaks = sorted((batch for batch in job.worst_by_rank if batch.ledger.measured), key=lambda batch: batch.held)
+    steady = (worst_of(each for each in batches if not each.trace.warmup) for batches in job.by_rank.values())
+    peaks = sorted((batch for batch in steady if batch and batch.ledger.measured), key=lambda batch: batch.held)
     if len(peaks) < 2:
         return
     worst, typical = peaks[-1], peaks[(len(peaks) - 1) // 2]

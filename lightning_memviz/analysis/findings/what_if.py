@@ -41,10 +41,10 @@ class Saving:
 
 def saving(job: Job, change: Change) -> Saving:
     """Over all the worst rank's batches, since the peak may just move to another moment or another batch."""
-    batches = job.peers_of(job.worst) if job.worst else []
+    batches = job.peers_of(job.steady_worst) if job.steady_worst else []
     peak = max((batch.held for batch in batches), default=0)
     after = 0
     for batch in sorted(batches, key=lambda each: -each.held):
         if batch.held > after:
             after = max(after, peak_of(*change(batch, Book(batch.ledger))))
-    return Saving(job.worst.rank if job.worst else 0, peak, peak - after)
+    return Saving(job.steady_worst.rank if job.steady_worst else 0, peak, peak - after)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.census import Census, Part
 from lightning_memviz.capture.layers import Layers
-from lightning_memviz.events import Buckets, Kind
+from lightning_memviz.events import Buckets
 from lightning_memviz.records import Setup
 
 
@@ -24,8 +25,6 @@ class Shard(NamedTuple):
 
 
 class Strategy(ABC):
-    needs_labels = False
-    needs_operators = False
     keeps_buffers = False  # past the end of their collective
 
     def __init__(self, layers: Layers) -> None:
@@ -52,9 +51,8 @@ class Strategy(ABC):
     def buckets(self) -> Buckets | None:
         return None
 
-    def read_label(self, label: str) -> tuple[Kind, str | None] | None:
-        """What a profiler range of this name means, and for which layer if it says."""
-        return None
+    def watch_calls(self, calls: CallTracer) -> None:  # noqa: B027
+        """Mark the functions whose allocations are communication."""
 
     def describe(self, setup: Setup) -> None:  # noqa: B027
         """Add what the findings need to know."""

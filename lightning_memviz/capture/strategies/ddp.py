@@ -36,9 +36,13 @@ class DDP(Strategy):
 
     @override
     def buckets(self) -> Buckets:
-        size = sum(torch_private.ddp_bucket_bytes(ddp) - _sparse_bytes(ddp) for ddp in self._wrappers)
-        device = str(self._wrappers[0].device)
-        return Buckets(device, size, any(map(torch_private.ddp_may_rebuild, self._wrappers)))
+        layouts = [(ddp, *torch_private.ddp_bucket_sizes(ddp)) for ddp in self._wrappers]
+        return Buckets(
+            device=str(self._wrappers[0].device),
+            size=sum(sum(first) - _sparse_bytes(ddp) for ddp, first, _ in layouts),
+            may_be_rebuilt=any(map(torch_private.ddp_may_rebuild, self._wrappers)),
+            known_sizes=frozenset(size for _, first, rebuilt in layouts for size in first + rebuilt),
+        )
 
     @override
     def describe(self, setup: Setup) -> None:

@@ -15,8 +15,6 @@ _Unit = TypeVar("_Unit", FlatUnit, ShardedUnit)
 
 
 class FSDP(Strategy, Generic[_Unit]):
-    needs_labels = True
-
     @property
     @override
     def applies(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.census import Part
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.strategies.fsdp import FSDP
@@ -24,8 +25,9 @@ class FSDP1(FSDP[torch_private.FlatUnit]):
                 yield Shard(original, None, [], [part], name, flat=False)
 
     @override
-    def read_label(self, label: str) -> tuple[Kind, str | None] | None:
-        return (Kind.SHARDING, None) if label.startswith(torch_private.FSDP1_LABELS) else None
+    def watch_calls(self, calls: CallTracer) -> None:
+        name_of, served = self.layers.name_of, torch_private.fsdp1_served_module
+        calls.watch_as_span(torch_private.FSDP1_SHARDING, Kind.SHARDING, lambda call: name_of.get(id(served(call))))
 
     @override
     def _units(self) -> Iterator[tuple[str, torch_private.FlatUnit]]:

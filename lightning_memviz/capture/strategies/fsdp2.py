@@ -1,21 +1,17 @@
 """``fully_shard``: each parameter is a DTensor, padded so that all ranks hold the same size."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
 
 from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.census import Census, Part, tensors_in
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.strategies.fsdp import FSDP
 from lightning_memviz.events import Kind
 from lightning_memviz.records import COMMUNICATION
-
-_LABEL = re.compile(r"FSDP::(\w+)(?: \((.*)\)| for (.*))?(?: \[pg=\d+\])?", re.DOTALL)
 
 
 class FSDP2(FSDP[torch_private.ShardedUnit]):
@@ -41,20 +37,11 @@ class FSDP2(FSDP[torch_private.ShardedUnit]):
                 yield Shard(parameter, parameter, gradients, [part], unit_name, flat=False)
 
     @override
-    def read_label(self, label: str) -> tuple[Kind, str | None] | None:
-        match = _LABEL.fullmatch(label)
-        if not match:
-            return None
-        if match[1].startswith(("cast_forward", "inputs_to")):
-            return Kind.COMPUTE, None
-        return Kind.SHARDING, self._layer_by_label.get(match[2] or match[3] or "")
-
-    @cached_property
-    def _layer_by_label(self) -> dict[str, str]:
-        """FSDP names a unit from its root, and a model may have many roots. An ambiguous label names nothing."""
-        pairs = {(unit.label, name) for name, unit in self._units()}
-        uses = Counter(label for label, _ in pairs)
-        return {label: name for label, name in pairs if uses[label] == 1}
+    def watch_calls(self, calls: CallTracer) -> None:
+        names = {id(unit.group): name for name, unit in self._units()}
+        calls.watch_as_span(
+            torch_private.FSDP2_SHARDING, Kind.SHARDING, lambda call: names.get(id(call.f_locals["self"]))
+        )
 
     @override
     def _units(self) -> Iterator[tuple[str, torch_private.ShardedUnit]]:

@@ -3,14 +3,13 @@
 from typing_extensions import override
 
 from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.strategies.base import Strategy
 from lightning_memviz.capture.strategies.fsdp2 import FSDP2
 from lightning_memviz.events import Kind
 
 
 class TensorParallel(Strategy):
-    needs_operators = True
-
     @property
     @override
     def applies(self) -> bool:
@@ -27,5 +26,5 @@ class TensorParallel(Strategy):
         return any(id(parameter) not in sharded or parameter.device_mesh.ndim > 1 for parameter in distributed)
 
     @override
-    def read_label(self, label: str) -> tuple[Kind, str | None] | None:
-        return (Kind.COLLECTIVE, None) if label.startswith(torch_private.COLLECTIVE_OPERATORS) else None
+    def watch_calls(self, calls: CallTracer) -> None:
+        calls.watch_as_span(torch_private.COLLECTIVES, Kind.COLLECTIVE, lambda call: None)

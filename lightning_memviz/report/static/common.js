@@ -44,6 +44,23 @@ function swatch(category) {
   return el("span", { className: "swatch", style: `background:${LEGEND[category].colour}` });
 }
 
+// A part is { name, bytes, colour, meaning }. A bar shows the parts side by side, and a key entry explains one.
+function drawBar(id, parts) {
+  const pixelsPerByte = byId(id).clientWidth / sum(parts.map((part) => part.bytes));
+  byId(id).replaceChildren(...parts.map(({ name, bytes, colour }) => {
+    const style = `flex:${bytes} 1 0;background:${colour};color:${inkOn(colour)}`;
+    return el("div", { style, title: `${name} ${size(bytes)}` }, bytes * pixelsPerByte > 8 * name.length + 16 ? name : "");
+  }));
+}
+
+function keyEntry({ name, bytes, colour, meaning }, whole) {
+  const mark = el("span", { className: "swatch", style: `background:${colour}` });
+  const figure = el("p", { className: "figure" }, mark, name, el("b", {}, size(bytes)), el("small", {}, share(bytes, whole)));
+  const entry = el("div", {}, figure, el("p", { className: "hint" }, meaning));
+  Object.assign(entry.dataset, { category: name, bytes });
+  return entry;
+}
+
 function tip(title, note, rows = []) {
   const lines = rows.map(([category, name, bytes]) =>
     el("div", {}, category === null ? null : swatch(category), name, el("b", {}, size(bytes))));

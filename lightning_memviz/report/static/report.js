@@ -9,18 +9,12 @@ function drawAnswer(view) {
   byId("sentence").replaceChildren(before, ...(after.length ? [el("b", {}, size(view.held)), after.join(size(view.held))] : []));
 
   const rows = categoryRows(view.categories);
-  const width = byId("bar").clientWidth;
-  byId("bar").replaceChildren(...rows.map(([i, name, bytes]) => {
-    const style = `flex:${bytes} 1 0;background:${LEGEND[i].colour};color:${inkOn(LEGEND[i].colour)}`;
-    return el("div", { style, title: `${name} ${size(bytes)}` }, (bytes / view.held) * width > 8 * name.length + 16 ? name : "");
-  }));
+  drawBar("bar", rows.map(([i, , bytes]) => ({ ...LEGEND[i], bytes })));
   const absent = categoryRows(view.categoryMaxima).filter(([i]) => !view.categories[i]).map(([i, name]) => [i, name, 0]);
-  byId("categories").replaceChildren(...[...rows, ...absent].map(([i, name, bytes]) => {
+  byId("categories").replaceChildren(...[...rows, ...absent].map(([i, , bytes]) => {
     const most = view.categoryMaxima[i];
-    const figure = el("p", { className: "figure" }, swatch(i), name, el("b", {}, size(bytes)), el("small", {}, share(bytes, view.held)));
-    const entry = el("div", {}, figure, el("p", { className: "hint" }, LEGEND[i].meaning));
+    const entry = keyEntry({ ...LEGEND[i], bytes }, view.held);
     if (size(most) !== size(bytes)) entry.append(el("p", { className: "hint" }, `up to ${size(most)} at another moment`));
-    Object.assign(entry.dataset, { category: name, bytes });
     return entry;
   }));
 }
@@ -72,6 +66,7 @@ function redraw() {
     drawTimeline(current);
     drawTable(current);
   }
+  drawDevice(current);
   drawRanks(current?.rank, (rank) => choose("rank", rank));
   drawHistory(current?.rank ?? Object.keys(DATA.histories)[0]);
 }

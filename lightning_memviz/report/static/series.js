@@ -16,6 +16,7 @@ function drawTimeline(view) {
   if (byId("timeline-section").hidden) return;
   const times = runningSum(timeline.time).map((microseconds) => microseconds / 1000);
   const levels = timeline.series.map((series) => series && runningSum(series));
+  const reserved = timeline.reserved && runningSum(timeline.reserved);
   const end = times.at(-1), width = byId("timeline").clientWidth - 90;
 
   const bands = [];
@@ -50,20 +51,24 @@ function drawTimeline(view) {
   const series = DATA.charts.timeline.series.flatMap((template, i) => (
     levels[i] ? [{ ...template, data: steps(stacked(i)), emphasis: { disabled: true } }] : []));
   if (series.length) Object.assign(series[0], { markArea, markPoint });
+  const grey = { color: themed("soft") };
+  if (reserved) series.push(merge(DATA.charts.timeline.series.at(-1), { data: steps(reserved), lineStyle: grey, itemStyle: grey }));
 
   const formatter = ([{ dataIndex }]) => {
     const i = Math.floor(dataIndex / 2);
     const sizes = levels.map((level) => (level ? level[i] : 0));
     const note = `${DATA.phases[timeline.phase[i]]}, at ${times[i].toFixed(1)} ms`;
-    return tip(DATA.words[timeline.layer[i]] || "(top level)", note, [[null, "total", sum(sizes)], ...categoryRows(sizes)]);
+    const totals = reserved ? [[null, "reserved", reserved[i]], [null, "allocated", sum(sizes)]] : [[null, "total", sum(sizes)]];
+    return tip(DATA.words[timeline.layer[i]] || "(top level)", note, [...totals, ...categoryRows(sizes)]);
   };
   const [slider, inside] = DATA.charts.timeline.dataZoom;
   const handles = { height: 18, bottom: 6, showDetail: false, showDataShadow: false, brushSelect: false, borderColor: themed("line"), fillerColor: `${themed("accent")}22` };
   drawKey("timeline-key", (i) => levels[i]);
+  if (reserved) byId("timeline-key").append(el("span", {}, el("i", { style: `border-top-style:dashed;color:${grey.color}` }), "reserved by torch"));
   draw("timeline", {
     grid: { ...GRID, bottom: 34 },
     xAxis: axis({ min: 0, max: end, axisLabel: { showMaxLabel: false, formatter: (ms) => (end > 3000 ? `${+(ms / 1000).toFixed(3)} s` : `${+ms.toFixed(2)} ms`) } }),
-    yAxis: bytesAxis(0, view.held * 1.1),
+    yAxis: bytesAxis(0, Math.max(view.held * 1.1, ...(reserved || []))),
     dataZoom: [{ ...slider, ...handles }, { ...inside, zoomOnMouseWheel: "ctrl", moveOnMouseWheel: false }],
     tooltip: { formatter, axisPointer: { z: 20 } },
     series,

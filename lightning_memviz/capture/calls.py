@@ -1,0 +1,182 @@
+"""Follows which layer is running, and chosen functions of torch's, through Python's trace function.
+
+Nothing is registered on a module or on torch's global hooks, so compiled code and copies of the model never see us.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.clock import now
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.torch_private import Functions
+from lightning_memviz.events import MAX_EVENTS, Kind, Span
+
+OnReturn = Callable[[FrameType, Any], None]  # gets the frame and the result, which is None after an exception
+Watcher = Callable[[FrameType], OnReturn | None]
+Protect = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class CallTracer:
+    """Traces from ``start`` to ``stop``.
+
+    A thread has one trace function and one profile function. If a debugger or coverage has the first, we take the
+    second. We never replace anyone else's.
+
+    Args:
+        protect: Wraps each watcher, so that no error of ours gets out of it.
+        on_model_call: Gets the arguments of each outermost call of a layer.
+    """
+
+    running: "CallTracer | None" = None
+
+    def __init__(self, layers: Layers, protect: Protect, on_model_call: Callable[[Any], None] | None = None) -> None:
+        self.spans: list[Span] = []
+        self.was_displaced = False  # whether calls were missed, because other tools had both functions or took ours
+        self._layers = layers
+        self._protect: Protect = lambda function: torch_private.outside_dynamo(protect(function))
+        self._on_model_call = on_model_call and self._protect(on_model_call)
+        self._watchers: dict[str, dict[str, Watcher]] = {torch_private.MODULE_CALL: {}}  # by function and module
+        self._stopped = [False]  # a list, which the trace function reads faster than an attribute
+        self._own: Any = None  # the function on the thread that started us
+        self._after_compiling: list[Callable[[], None]] = []
+        self.watch(torch_private.COMPILE_START, self._pause_while_compiling)
+
+    def watch(self, functions: Functions, watcher: Watcher) -> None:
+        def on_call(frame: FrameType) -> OnReturn | None:
+            on_return = watcher(frame)
+            return on_return and self._protect(on_return)
+
+        for name in functions.names:
+            self._watchers.setdefault(name, {}).update(dict.fromkeys(functions.modules, self._protect(on_call)))
+
+    def watch_as_span(self, functions: Functions, kind: Kind, layer_of: Callable[[FrameType], str | None]) -> None:
+        def on_call(frame: FrameType) -> OnReturn:
+            layer, start = layer_of(frame), now()
+            return lambda frame, result: self.add(Span(start, now(), kind, layer))
+
+        self.watch(functions, on_call)
+
+    def add(self, span: Span) -> None:
+        if len(self.spans) < MAX_EVENTS:
+            self.spans.append(span)
+
+    def start(self) -> None:
+        CallTracer.running = self
+        if sys.gettrace() is None:
+            self._own = self._new_function(profile=False)
+            sys.settrace(self._own)
+        elif sys.getprofile() is None:
+            self._own = self._new_function(profile=True)
+            sys.setprofile(self._own)
+        else:
+            self.was_displaced = True
+
+    def follow_this_thread(self) -> None:
+        """For autograd's device threads. Their trace function removes itself at its first call after ``stop``."""
+        if sys.gettrace() is None and not self._stopped[0]:
+            sys.settrace(self._new_function(profile=False))
+
+    def stop(self) -> None:
+        if self._stopped[0]:
+            return
+        self._stopped[0] = True
+        CallTracer.running = None
+        if self._own is not None and sys.gettrace() is self._own:
+            sys.settrace(None)
+            # From Python 3.12 on, a trace function that is left on one thread slows down all threads.
+            if sys.version_info >= (3, 12) and threading.gettrace() is None:
+                threading.settrace_all_threads(None)
+        elif self._own is not None and sys.getprofile() is self._own:
+            sys.setprofile(None)
+        else:
+            self.was_displaced = True
+        while self._after_compiling:
+            self._after_compiling.pop()()
+        self._own = self._on_model_call = None
+        self._watchers.clear()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """All Python code is slower while it is traced, and that includes our own."""
+        resume = self._pause()
+        try:
+            yield
+        finally:
+            resume()
+
+    def _pause(self) -> Callable[[], None]:
+        function = sys.gettrace()
+        if getattr(function, "stopped", None) is not self._stopped:
+            return lambda: None
+        sys.settrace(None)
+        return lambda: sys.settrace(function) if sys.gettrace() is None else None
+
+    def _pause_while_compiling(self, frame: FrameType) -> None:
+        resume = [self._pause()]
+        cancel = torch_private.on_compile_end(frame, lambda *_: resume.pop()() if resume else None)
+        self._after_compiling.append(cancel)
+
+    def _new_function(self, *, profile: bool) -> Callable[..., Any]:
+        """The function for one thread. It runs at every Python call, so all that it reads is a local name."""
+        watchers, stopped, spans = self._watchers, self._stopped, self.spans
+        name_of, wrappers = self._layers.name_of, self._layers.wrappers
+        on_model_call, module_call = self._on_model_call, torch_private.MODULE_CALL
+        sequence_nr, uninstall = torch_private.sequence_probe(), sys.setprofile if profile else sys.settrace
+        layers: dict[int, tuple[int, int, int]] = {}  # by frame: the module's id, the time and the sequence number
+        returns: dict[int, OnReturn] = {}  # by frame
+
+        def on_call(frame: FrameType, event: str, arg: Any) -> Any:
+            if (name := frame.f_code.co_name) not in watchers:
+                return uninstall(None) if stopped[0] else None
+            if name == module_call:
+                if (module := id(frame.f_locals.get("self"))) not in name_of:
+                    return None
+                if on_model_call and not layers:
+                    on_model_call(frame.f_locals["args"])
+                layers[id(frame)] = module, now(), sequence_nr()
+            elif (watcher := watchers[name].get(frame.f_globals.get("__name__", ""))) and (then := watcher(frame)):
+                returns[id(frame)] = then
+            else:
+                return None
+            if not profile:
+                frame.f_trace_lines = False
+            return on_return
+
+        def on_return(frame: FrameType, event: str, result: Any) -> Any:
+            if event != "return" or stopped[0]:
+                return on_return
+            if layer := layers.pop(id(frame), None):
+                module, start, first = layer
+                if len(spans) < MAX_EVENTS:
+                    kind = Kind.WRAPPER if module in wrappers else Kind.MODULE
+                    spans.append(Span(start, now(), kind, name_of[module], first, sequence_nr()))
+            elif then := returns.pop(id(frame), None):
+                then(frame, result)
+            return None
+
+        def on_any_event(frame: FrameType, event: str, arg: Any) -> None:
+            if event == "call":
+                on_call(frame, event, arg)
+            elif event == "return":
+                on_return(frame, event, arg)
+
+        for function in (on_call, on_return, on_any_event):
+            torch_private.hide_from_dynamo(function)
+            vars(function)["stopped"] = stopped  # marks it as this tracer's
+        return on_any_event if profile else on_call
+
+
+def _stop_in_child() -> None:
+    """A DataLoader worker would inherit the trace function, and run slower for as long as it lives."""
+    if CallTracer.running:
+        CallTracer.running.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

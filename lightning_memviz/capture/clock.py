@@ -1,0 +1,34 @@
+"""The clock of our own time marks, and its conversion to the time that torch gives its events."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+# torch reads the CPU's cycle counter and scales it linearly to wall time. Our marks come from a clock that NTP does
+# not adjust either, and are scaled in the same way. So they fall in order among torch's events, at almost no cost.
+now: Callable[[], int] = (
+    partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
+    if hasattr(time, "CLOCK_MONOTONIC_RAW")
+    else time.perf_counter_ns
+)
+
+
+class Clock:
+    """Converts ``now()`` to wall time, along the line from its construction to the last call of ``calibrate``."""
+
+    def __init__(self) -> None:
+        self._own, self._wall = _both_clocks()
+        self._scale = 1.0
+
+    def calibrate(self) -> None:
+        own, wall = _both_clocks()
+        self._scale = (wall - self._wall) / max(own - self._own, 1)
+
+    def __call__(self, own: int) -> int:
+        return self._wall + int((own - self._own) * self._scale)
+
+
+def _both_clocks() -> tuple[int, int]:
+    readings = [(now(), time.time_ns(), now()) for _ in range(5)]
+    _, before, wall, after = min((after - before, before, wall, after) for before, wall, after in readings)
+    return (before + after) // 2, wall

@@ -1,0 +1,52 @@
+"""The interface of an event source."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+
+from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.clock import Clock
+from lightning_memviz.events import MAX_EVENTS, Allocations
+
+
+class NotRecorded(Exception):
+    """The allocator's events of this batch could not be recorded. The message says why."""
+
+
+class Unsupported(NotRecorded):
+    """They cannot be recorded later in this run either."""
+
+
+class EventSource(ABC):
+    """Records one batch. ``start`` and ``read`` raise ``NotRecorded`` when they cannot."""
+
+    clock: Clock  # converts our own time marks to the time of the events, once stopped
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Leave the process as it was before. It may be called at any point, and again."""
+
+    @abstractmethod
+    def read(self) -> dict[str, Allocations]:
+        """Stop, and give the events of each device that was measured."""
+
+
+def too_many_events() -> Unsupported:
+    return Unsupported(f"a batch passed the limit of {MAX_EVENTS:,} events, so tracing has stopped")
+
+
+@contextlib.contextmanager
+def private_api() -> Iterator[None]:
+    """Turns the failure of a private call of torch's into ``Unsupported``."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+        raise Unsupported(
+            f"torch {torch.__version__} did not work as expected ({error!r}); "
+            f"torch {torch_private.SUPPORTED} are supported"
+        ) from error

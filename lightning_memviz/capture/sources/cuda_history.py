@@ -1,0 +1,93 @@
+"""The event source of CUDA and ROCm: the caching allocator's own history. It needs no profiler."""
+
+from types import FrameType
+
+import torch
+from typing_extensions import override
+
+from lightning_memviz import allocator_history
+from lightning_memviz.capture import counters, torch_private
+from lightning_memviz.capture.calls import CallTracer
+from lightning_memviz.capture.clock import Clock, now
+from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, too_many_events
+from lightning_memviz.events import MAX_EVENTS, Allocations
+
+# The allocator scales its times along a line from the loading of torch to the snapshot. This is the nearest to that.
+_SINCE_IMPORT = Clock()
+
+
+class CudaHistory(EventSource):
+    """A process has one history, and turning it off erases it. So one that the user records is only read."""
+
+    clock = _SINCE_IMPORT
+
+    def __init__(self, device: torch.device, calls: CallTracer) -> None:
+        self._device = device
+        self._is_ours = self._replays_graphs = False
+        self._users_since: int | None = None  # where this batch begins in a history that the user had started
+        calls.watch(torch_private.RECORD_HISTORY, self._leave_to_user)
+        calls.watch(torch_private.GRAPH_REPLAY, self._note_replay)
+
+    @override
+    def start(self) -> None:
+        with private_api():
+            if (backend := torch.cuda.get_allocator_backend()) != "native":
+                raise NotRecorded(f"the allocator of {self._device}, {backend}, reports no events")
+            self._first_sizes = allocator_history.block_sizes(torch_private.snapshot())
+            if torch_private.history_is_on():
+                self._users_since = now()
+            else:
+                self._is_ours = True
+                torch_private.start_history(MAX_EVENTS)
+            self._counts_at_start = counters.event_counts(self._device)
+
+    @override
+    def stop(self) -> None:
+        self.clock.calibrate()
+        if self._is_ours:
+            self._is_ours = False
+            torch_private.stop_history()
+
+    @override
+    def read(self) -> dict[str, Allocations]:
+        if self._replays_graphs:
+            raise NotRecorded("the batch replays a CUDA graph, whose allocations make no events")
+        with private_api():
+            counts = counters.event_counts(self._device)
+            snapshot = torch_private.snapshot()
+            was_ours = self._is_ours
+            self.stop()
+            if was_ours and max(map(len, snapshot["device_traces"])) >= MAX_EVENTS:
+                raise too_many_events()
+            since_us = 0 if self._users_since is None else self.clock(self._users_since) // 1000
+            devices = allocator_history.read_devices(snapshot, since_us, self._first_sizes)
+            self._find_workspaces(snapshot, devices)
+
+        # The allocator's counters tell whether the history has all of the batch.
+        sizes = devices.setdefault(str(self._device), Allocations(initial={})).size
+        allocations, allocated_bytes = sum(size > 0 for size in sizes), sum(size for size in sizes if size > 0)
+        before = self._counts_at_start
+        if (
+            allocations < counts.allocations - before.allocations
+            or len(sizes) - allocations < counts.frees - before.frees
+        ):
+            raise NotRecorded(
+                "your own recording of the allocator's history does not hold the whole batch "
+                '(it needs enabled="all" and a larger max_entries, and must stay on)'
+            )
+        if allocated_bytes < counts.allocated_bytes - before.allocated_bytes:
+            raise NotRecorded("the sizes in the allocator's history do not add up to its counters")
+        return devices
+
+    def _find_workspaces(self, snapshot: allocator_history.Snapshot, devices: dict[str, Allocations]) -> None:
+        sizes = torch_private.blas_workspace_sizes(self._device)
+        for segment in snapshot["segments"]:
+            for block in segment["blocks"]:
+                if block["requested_size"] in sizes and block["state"] == "active_allocated":
+                    devices[f"cuda:{segment['device']}"].possible_workspaces[block["address"]] = segment["stream"]
+
+    def _leave_to_user(self, frame: FrameType) -> None:
+        self._is_ours = False
+
+    def _note_replay(self, frame: FrameType) -> None:
+        self._replays_graphs = True

@@ -1,0 +1,128 @@
+"""The kinds of value in a capture's JSON. Each can encode a value, and check and decode one."""
+
+import base64
+import binascii
+import sys
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.records import MAX_NUMBER, TYPECODES, Column
+
+# The ranks of a job record mostly the same columns, and a thousand ranks are held at once. Equal columns are shared.
+_columns: weakref.WeakValueDictionary[int, Column] = weakref.WeakValueDictionary()
+
+
+class Field(Protocol):
+    def encode(self, value: Any) -> Any: ...
+
+    def decode(self, value: Any, key: str) -> Any: ...
+
+
+def require(condition: bool, key: str) -> None:
+    if not condition:
+        raise MemvizError(f"the capture is damaged (bad or missing {key!r})")
+
+
+class Scalar:
+    def __init__(self, *types: type) -> None:
+        self._types = set(types)
+
+    def or_null(self) -> "Scalar":
+        return Scalar(*self._types, type(None))
+
+    def encode(self, value: Any) -> Any:
+        return value
+
+    def decode(self, value: Any, key: str) -> Any:
+        self.check_all([value], key)
+        return value
+
+    def check_all(self, values: Sequence[Any], key: str) -> None:
+        require(set(map(type, values)) <= self._types, key)
+        if int in self._types:
+            require(sum(map(abs, filter(None, values))) < MAX_NUMBER * len(values), key)  # false for NaN too
+
+
+INTEGER, NUMBER, TEXT, FLAG = Scalar(int), Scalar(int, float), Scalar(str), Scalar(bool)
+
+
+class Texts:
+    """A list of strings."""
+
+    def encode(self, value: list[str]) -> list[str]:
+        return value
+
+    def decode(self, value: Any, key: str) -> list[str]:
+        require(type(value) is list, key)
+        TEXT.check_all(value, key)
+        return list(map(sys.intern, value))
+
+
+class PackedColumn:
+    """Unsigned little-endian integers, as base64."""
+
+    def encode(self, value: Column) -> dict[str, Any]:
+        return {"width": value.itemsize, "base64": base64.b64encode(_little_endian(value)).decode()}
+
+    def decode(self, value: Any, key: str) -> Column:
+        require(type(value) is dict and type(value.get("width")) is int and value["width"] in TYPECODES, key)
+        try:
+            raw = binascii.a2b_base64(value.get("base64"))
+            column = _little_endian(array(TYPECODES[value["width"]], raw))
+        except (TypeError, ValueError):
+            require(False, key)
+        known = _columns.setdefault(hash(raw), column)
+        return known if known == column else column
+
+
+class Record:
+    """A JSON object. Each keyword is a key of the file, with the attribute that it holds and the kind of its value."""
+
+    def __init__(self, make: Callable[..., Any], /, **keys: tuple[str, Field]) -> None:
+        self._make, self._keys = make, keys
+
+    def encode(self, value: Any) -> dict[str, Any]:
+        return {key: field.encode(getattr(value, attribute)) for key, (attribute, field) in self._keys.items()}
+
+    def decode(self, value: Any, key: str) -> Any:
+        require(type(value) is dict, key)
+        return self._make(**{name: field.decode(value.get(key), key) for key, (name, field) in self._keys.items()})
+
+
+class ListOf:
+    def __init__(self, item: Field) -> None:
+        self._item = item
+
+    def encode(self, value: list[Any]) -> list[Any]:
+        return [self._item.encode(item) for item in value]
+
+    def decode(self, value: Any, key: str) -> list[Any]:
+        require(type(value) is list, key)
+        return [self._item.decode(item, key) for item in value]
+
+
+class Rows:
+    """Many small records, each as a list of values. The keywords are the attributes, in the file's order."""
+
+    def __init__(self, make: Callable[..., Any], /, **attributes: Scalar) -> None:
+        self._make, self._attributes = make, attributes
+
+    def encode(self, value: list[Any]) -> list[list[Any]]:
+        return [[getattr(row, name) for name in self._attributes] for row in value]
+
+    def decode(self, value: Any, key: str) -> list[Any]:
+        require(type(value) is list and set(map(type, value)) <= {list}, key)
+        require(set(map(len, value)) <= {len(self._attributes)}, key)
+        for field, column in zip(self._attributes.values(), zip(*value, strict=True), strict=False):
+            field.check_all(column, key)
+        return [self._make(**dict(zip(self._attributes, row, strict=True))) for row in value]
+
+
+def _little_endian(values: Column) -> Column:
+    if sys.byteorder == "big":
+        values = values[:]
+        values.byteswap()
+    return values
