@@ -89,7 +89,8 @@ class Buckets(NamedTuple):
     device: str
     size: int
     may_be_rebuilt: bool
-    known_sizes: frozenset[int] = frozenset()  # of single buckets, as far as DDP tells
+    first_sizes: tuple[int, ...] = ()  # of each bucket in the first layout
+    rebuilt_sizes: tuple[int, ...] = ()  # and in the rebuilt one, once DDP has noted them
 
 
 @dataclass

@@ -147,11 +147,17 @@ class Lifetimes:
         left, blocks = self._hidden_buckets, []
         if self.exact:
             unnamed = [block for block in self.live.values() if block not in self.names]
-            unnamed.sort(key=lambda block: (self.requested[block] in buckets.known_sizes, self.size[block]))
+            known = {*buckets.first_sizes, *buckets.rebuilt_sizes}
+            unnamed.sort(key=lambda block: (self.requested[block] in known, self.size[block]))
+            old = [] if buckets.may_be_rebuilt else [*buckets.first_sizes]  # NCCL may hold these for a while
             for block in reversed(unnamed):
-                if self.requested[block] <= left:
-                    left -= self.requested[block]
-                    blocks.append(block)
+                if (size := self.requested[block]) <= left:
+                    left -= size
+                elif size in old:
+                    old.remove(size)
+                else:
+                    continue
+                blocks.append(block)
         else:
             blocks.append(self._add(left, 0, left))
         self._name_as_buckets(blocks)

@@ -65,9 +65,11 @@ def stack_of(error: BaseException) -> Stack:
 
 def current_stack(training_thread: int) -> Stack:
     """On CUDA, backward has a thread of its own. The stack of the thread that waits for it comes first."""
-    frames = sys._current_frames()
-    threads = dict.fromkeys([training_thread, threading.get_ident()])
-    return [each for thread in threads if thread in frames for each in [*traceback.walk_stack(frames[thread])][::-1]]
+    stack = list(traceback.walk_stack(sys._getframe(1)))
+    if training_thread != threading.get_ident():
+        # No variable may hold our own frame: that cycle would keep the whole stack's tensors alive.
+        stack += traceback.walk_stack(sys._current_frames()[training_thread])
+    return [each for each in reversed(stack) if _package_of(each[0]) != "lightning_memviz"]
 
 
 def locate(request: Request, frames: Stack, layers: Layers) -> Failure:
@@ -95,7 +97,11 @@ def local_values(frames: Stack) -> list[Any]:
 
 
 def _is_frameworks(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS
+    return _package_of(frame) in _FRAMEWORKS
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _phase(frames: list[FrameType], in_module: bool) -> str:

@@ -22,6 +22,6 @@ _ENTRIES = {
     "temporaries": ("#d55e00", "scratch, made and freed within the batch"),
     "communication": ("#cc79a7", "DDP buckets, gathered weights, padding"),
     "retained": ("#a0305f", "kept by your objects between batches"),
-    "other": ("#8c939d", "held by the allocator, with no known owner"),
+    "other": ("#8c939d", "cuBLAS's workspace, or no known owner"),
 }
 LEGEND = [Entry(name, *_ENTRIES[name]) for name in CATEGORIES]

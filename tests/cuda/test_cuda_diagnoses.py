@@ -1,5 +1,6 @@
 """Out-of-memory, reserved memory, leaks and warm-up batches on CUDA."""
 
+import contextlib
 import gc
 
 import cuda_jobs
@@ -69,6 +70,27 @@ def test_an_error_that_the_user_catches_is_no_failure():
     with pytest.raises(KeyError):
         trainer(callback := MemoryVizCallback(verbose=False), **ONE_GPU).fit(FailsOtherwise(), data())
     assert callback.profile.findings.empty
+
+
+@pytest.mark.parametrize("trace_steps", [0, 3])
+def test_a_caught_error_frees_the_failed_calls_tensors_at_once(trace_steps):
+    class Retrying(Lit):
+        def attempt(self):
+            held = torch.empty(MIB, device=GPU)
+            torch.empty(TOO_MUCH, device=held.device)
+
+        def training_step(self, batch):
+            own = torch.empty(MIB, device=GPU)
+            before = torch.cuda.memory_allocated()
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self.attempt()
+            del own
+            changes.append(torch.cuda.memory_allocated() - before)
+            return self.loss(batch)
+
+    changes = []
+    on_gpu(Retrying(), viz={"trace_steps": trace_steps})
+    assert changes == [-4 * MIB] * 4
 
 
 def test_the_tuners_failures_are_not_the_runs():

@@ -194,7 +194,7 @@ def test_the_forecasts_range_holds_the_truth(make, shape, tokens):
     def run(size):
         counters = Counters()
         profile = on_gpu(Lit(make()), data(*shape, tokens=tokens, batch_size=size), callbacks=[counters]).profile
-        return profile, max(allocated for allocated, _ in counters.peaks.values())
+        return profile, max(counters.peaks[f"train/{index}"][0] for index in range(4))
 
     predicted = forecast(run(2)[0], run(4)[0])
     for size in (7, 64, 200):

@@ -41,10 +41,10 @@ def test_each_ranks_peaks_are_torchs(folder, name):
 @pytest.mark.parametrize("name", ["ddp", "ddp_small_buckets", "ddp_unused"])
 def test_ddp_holds_one_set_of_buckets(folder, name):
     profile = load(folder / name)
-    for trace in (0, 2, 3):  # they are rebuilt in the second, where NCCL may hold the old ones a little longer
+    # They are rebuilt in the second batch, and NCCL may hold on to the old ones for a while.
+    for trace, most_sets in enumerate([1, 2, 2, 2]):
         buckets = on_rank(profile, 1, trace=trace, category="communication", tensor="buckets")
-        assert MODEL <= buckets <= MODEL + 512 * 8  # each is rounded up
-    assert MODEL <= on_rank(profile, 1, trace=1, category="communication", tensor="buckets") <= 2 * (MODEL + 512 * 8)
+        assert MODEL <= buckets <= most_sets * (MODEL + 512 * 8)  # each is rounded up
     assert on_rank(profile, 1, layer="net.blocks.1.act", category="activations") == 8 * 64 * HIDDEN * FLOAT
 
 

@@ -41,7 +41,8 @@ class DDP(Strategy):
             device=str(self._wrappers[0].device),
             size=sum(sum(first) - _sparse_bytes(ddp) for ddp, first, _ in layouts),
             may_be_rebuilt=any(map(torch_private.ddp_may_rebuild, self._wrappers)),
-            known_sizes=frozenset(size for _, first, rebuilt in layouts for size in first + rebuilt),
+            first_sizes=tuple(size for _, first, _ in layouts for size in first),
+            rebuilt_sizes=tuple(size for _, _, rebuilt in layouts for size in rebuilt),
         )
 
     @override

@@ -6,7 +6,7 @@ function drawDevice(view) {
   const idle = Math.max(reserved - view.held, 0), used = reserved + (view.outside ?? 0);
   const parts = [
     { name: "allocated", bytes: view.held, colour: themed("accent"), meaning: "tensors, at the peak" },
-    { name: "reserved but unused", bytes: idle, colour: blend(themed("accent"), themed("card"), 0.55), meaning: "freed blocks that torch keeps for reuse" },
+    { name: "unused", bytes: idle, colour: blend(themed("accent"), themed("card"), 0.55), meaning: "reserved by torch, for later tensors" },
   ];
   let sentence = `${size(view.held)} allocated + ${size(idle)} unused = ${size(reserved)} reserved by torch.`;
   if (view.outside === null) {
