@@ -11,10 +11,10 @@ from helpers import trainer
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
-from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from peers import MemTrackerPeer, ProfilerPeer
 
 from lightning_memviz import MemoryVizCallback
+from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 
 
 class Switch(Callback):
@@ -79,9 +79,9 @@ def main():
             measure("torch.profiler", ProfilerPeer, workload, runs=1, turns=peer_turns)
             measure("DeviceStatsMonitor", monitor, workload, runs=3, turns=turns)
 
-    print("\nUntraced batch, two layers, default arguments (target 1.03x)")
-    untraced = partial(measure, workload=workloads.two_layers, turns=40, block=25, skip=4)
-    untraced("lightning_memviz", partial(MemoryVizCallback, verbose=False), runs=15)
+    print("\nUntraced batch, a step of about 10 ms, default arguments (target 1.01x)")
+    untraced = partial(measure, workload=workloads.ten_milliseconds, turns=40, block=5, skip=4)
+    untraced("lightning_memviz", partial(MemoryVizCallback, verbose=False), runs=9)
     if with_peers:
         untraced("DeviceStatsMonitor", monitor, runs=5)
         untraced("an empty callback", Callback, runs=5)

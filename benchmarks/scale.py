@@ -23,7 +23,7 @@ def merging():
     print("\nMerging ranks of a 1,000-module model: all five tables and the page (target 30 s and 2 GiB at 1,024)")
     capture = synthetic.one_rank(1000, "one")
     for ranks in (256, 1024):
-        synthetic.write_job(capture, ranks, f"ranks{ranks}", readings=200)
+        synthetic.write_job(capture, ranks, f"ranks{ranks}", samples=200)
         command = [sys.executable, Path(__file__).with_name("merge.py"), f"ranks{ranks}"]
         found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
         seconds, gib, rows = found["seconds"], found["gib"], found["rows"]

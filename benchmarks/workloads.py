@@ -53,5 +53,5 @@ def tiny_modules(count, modules=750):
     return Lit(net), data(16, batches=count)
 
 
-def two_layers(count):
-    return Lit(mlp(32, 64, 8)), data(batches=count)
+def ten_milliseconds(count):
+    return Lit(mlp(256, 768, 768, 8)), data(256, batches=count, batch_size=96)

@@ -3,20 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_memviz import old_pickles
+
 if TYPE_CHECKING:
     from lightning_memviz.callback import MemoryVizCallback
     from lightning_memviz.errors import MemvizError
+    from lightning_memviz.model.tree import MemoryTree
     from lightning_memviz.profile import Profile, compare, forecast, load
     from lightning_memviz.profiler import MemoryProfiler
-    from lightning_memviz.tree import MemoryTree
 
 __version__ = "0.1.0"
 __all__ = ["MemoryProfiler", "MemoryTree", "MemoryVizCallback", "MemvizError", "Profile", "compare", "forecast", "load"]
 
-# Each name is imported on first use: reports get read on machines that have no torch.
+old_pickles.register()
+
+# Each name is imported on first use, so that reading a saved run does not import torch.
 _HOMES = {
     "MemoryProfiler": "profiler",
-    "MemoryTree": "tree",
+    "MemoryTree": "model.tree",
     "MemoryVizCallback": "callback",
     "MemvizError": "errors",
     "Profile": "profile",

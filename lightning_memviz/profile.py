@@ -7,15 +7,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from lightning_memviz.analysis.comparison import Comparison
-from lightning_memviz.analysis.findings import diagnose
-from lightning_memviz.analysis.forecasting import Forecast
-from lightning_memviz.analysis.job import Job, worst_of
-from lightning_memviz.analysis.loading import open_job
+from lightning_memviz.analysis.forecast import Forecast
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.records import CATEGORIES, Finding
+from lightning_memviz.findings import diagnose
+from lightning_memviz.loading import open_job
+from lightning_memviz.model.job import Job, worst_of
+from lightning_memviz.model.labels import CATEGORIES
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.tree import MemoryTree
 from lightning_memviz.report import text
-from lightning_memviz.store.files import Place
-from lightning_memviz.tree import MemoryTree
+from lightning_memviz.store.files import FsPath
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,7 +56,7 @@ class Profile:
 
     @cached_property
     def history(self) -> "pd.DataFrame":
-        """One row per watch reading."""
+        """One row per sample of the counters."""
         from lightning_memviz.analysis.tables import history_table
 
         return history_table(self._job)
@@ -100,14 +101,16 @@ class Profile:
         batch = worst_of(
             each
             for each in self._job.by_rank.get(rank, ())
-            if device in (None, each.ledger.device)
+            if device in (None, each.table.device)
             and stage in (None, each.trace.position.stage)
             and trace in (None, each.trace.index)
         )
         if batch is None:
             raise MemvizError(f"no traced batch has rank={rank}, device={device}, stage={stage} and trace={trace}")
         if batch.peak is None and at == "peak":
-            raise MemvizError("that batch's peak was not measured (see findings): at='max' gives its census")
+            raise MemvizError(
+                "that batch's peak was not measured (see findings): at='max' gives what the tensor scans found"
+            )
         return batch.tree(None if category is None else CATEGORIES.index(category), maxima=at == "max")
 
     def summary(self) -> str:
@@ -120,7 +123,7 @@ class Profile:
 
         page = report_page(self._job, self._findings)
         if path is not None:
-            Place.of(path).write(text.as_bytes(page))
+            FsPath.of(path).write(text.as_bytes(page))
         return page
 
     @cached_property
@@ -146,10 +149,10 @@ def load(path: str | os.PathLike[str]) -> Profile:
     Raises:
         MemvizError: If there is nothing there that can be read.
     """
-    job, place = open_job(path)
-    if place.path != Place.of(path).path:
-        logging.getLogger("lightning_memviz").info("Reading the newest run, %s", place)
-    return Profile(job, str(place))
+    job, source = open_job(path)
+    if source.path != FsPath.of(path).path:
+        logging.getLogger("lightning_memviz").info("Reading the newest run, %s", source)
+    return Profile(job, str(source))
 
 
 def compare(a: Run, b: Run) -> "pd.DataFrame":

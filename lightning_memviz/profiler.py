@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -12,15 +12,15 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import Self, override
 
-from lightning_memviz.analysis.job import Job
+from lightning_memviz.capture.adapter import Root, TrainingAdapter
 from lightning_memviz.capture.frames import users_variables
 from lightning_memviz.capture.layers import Layers, class_name
-from lightning_memviz.capture.subject import Root, Subject
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import TRAIN
+from lightning_memviz.model.run import Capture
 from lightning_memviz.profile import Profile
-from lightning_memviz.records import TRAIN
-from lightning_memviz.run.archive import new_capture
-from lightning_memviz.run.options import Options
-from lightning_memviz.run.recorder import Recorder
+from lightning_memviz.runtime.options import Options
+from lightning_memviz.runtime.recorder import Recorder
 
 
 class MemoryProfiler:
@@ -58,20 +58,19 @@ class MemoryProfiler:
         verbose: bool = True,
     ) -> None:
         self._options = Options(dirpath, trace_steps, trace_every_n_steps, log_every_n_steps, verbose)
-        self._subject = _Loop(_as_module(model), _as_optimizers(optimizer))
+        self._adapter = _Loop(_as_module(model), _as_optimizers(optimizer))
         self._recorder: Recorder | None = None
         self._is_open = False
 
     @property
     def dirpath(self) -> str | None:
         """The folder in use, once the ``with`` block has begun."""
-        folder = (self._recorder and self._recorder.archive.folder) or self._options.dirpath
-        return None if folder is None else str(folder)
+        return (self._recorder and self._recorder.folder) or self._options.folder
 
     @property
     def profile(self) -> Profile:
         """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
-        return Profile(self._recorder.archive.job() if self._recorder else Job([new_capture(0, 1)]))
+        return Profile(self._recorder.job() if self._recorder else Job([Capture.new(0, 1)]))
 
     def __enter__(self) -> Self:
         if self._is_open:
@@ -79,72 +78,62 @@ class MemoryProfiler:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
         self._recorder, self._is_open = Recorder(self._options, rank, world_size), True
-        self._tell(self._begin)
+        with self._in_callers_scope() as recorder:
+            recorder.start(self._adapter)
+            recorder.batch_start(TRAIN, None)
         return self
 
     def step(self) -> None:
         """End a step: call it after each optimizer update."""
-        self._tell(self._next_step)
+        with self._in_callers_scope() as recorder:
+            recorder.batch_end(None, None)
+            recorder.batch_start(TRAIN, None)
 
     def point(self, label: str = "") -> None:
         """Write what is held at this moment to ``memory.log``, under that label."""
-        self._tell(Recorder.point, str(label))
+        with self._in_callers_scope() as recorder:
+            recorder.point(str(label))
 
     def __exit__(
         self, kind: type[BaseException] | None, exception: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            self._tell(self._end, exception)
+            with self._in_callers_scope() as recorder:
+                if exception is None:
+                    recorder.finish()
+                else:
+                    recorder.fail(exception)
         finally:
             self._is_open = False
 
-    def _tell(self, action: Callable[..., None], *args: Any) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_subject" in state:  # its name in release 0.1.0
+            state["_adapter"] = state.pop("_subject")
+        vars(self).update(state)
+
+    @contextlib.contextmanager
+    def _in_callers_scope(self) -> Iterator[Recorder]:
+        """Meanwhile, a tensor scan sees the variables of the code that called the public method."""
         if not self._recorder or not self._is_open:
             raise RuntimeError("use MemoryProfiler in a `with` block")
-        with self._subject.called_from(sys._getframe(2)):
-            self._recorder.guard.run(action, self._recorder, *args)
-
-    def _begin(self, recorder: Recorder) -> None:
-        recorder.attach(self._subject)
-        recorder.archive.open(self._options.dirpath, lambda: "memviz")
-        recorder.archive.join()
-        self._start_step(recorder)
-
-    def _start_step(self, recorder: Recorder) -> None:
-        recorder.batch_start(TRAIN, None, recorder.schedule.step)
-
-    def _next_step(self, recorder: Recorder) -> None:
-        recorder.batch_end(None, None)
-        self._start_step(recorder)
-
-    def _end(self, recorder: Recorder, exception: BaseException | None) -> None:
-        if exception is not None:
-            recorder.fail(exception)
-            return
-        if recorder.tracer and recorder.tracer.first_call is not None:  # the model has run since the last step()
-            recorder.batch_end(None, None)
-        recorder.finish()
+        self._adapter.frame = sys._getframe(3)  # past this generator, contextlib and the public method
+        try:
+            yield self._recorder
+        finally:
+            self._adapter.frame = None
 
 
-class _Loop(Subject):
+class _Loop(TrainingAdapter):
     """The user's loop. Its variables are where its tensors are kept."""
 
     inputs_from_calls = True
+    frame: FrameType | None = None
 
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
-        self._frame: FrameType | None = None
         self._name = class_name([module for name, module in Layers(model).modules if not name][-1])
         self._device = torch.device("cpu")
         self.model()
-
-    @contextlib.contextmanager
-    def called_from(self, frame: FrameType) -> Iterator[None]:
-        self._frame = frame
-        try:
-            yield
-        finally:
-            self._frame = None
 
     @property
     @override
@@ -168,7 +157,7 @@ class _Loop(Subject):
 
     @override
     def roots(self) -> list[Root]:
-        found = users_variables(self._frame) if self._frame else ()
+        found = users_variables(self.frame) if self.frame else ()
         return [Root(name, value, variable=True) for name, value in found if not name.startswith("__")]
 
 

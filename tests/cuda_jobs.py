@@ -51,5 +51,23 @@ def fragmented(request_mib):
     on_gpu(Fragmenting(), **OUT)
 
 
+def pooled():
+    """Fails with 900 MiB idle in a pool that other tensors cannot use."""
+    pool = torch.cuda.MemPool()
+
+    class Pooling(Lit):
+        def training_step(self, batch, batch_idx):
+            with torch.cuda.use_mem_pool(pool):
+                for size in (290, 300, 310):
+                    torch.empty(size * MIB, dtype=torch.uint8, device=GPU)
+            if batch_idx == 3:
+                limit = torch.cuda.memory_reserved() + 100 * MIB
+                torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+                torch.empty(500 * MIB, dtype=torch.uint8, device=GPU)
+            return self.loss(batch)
+
+    on_gpu(Pooling(), log_every_n_steps=1, **OUT)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -12,7 +12,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from rank_setups import CPUFSDP
 
-from lightning_memviz import MemoryProfiler, MemoryVizCallback, capture
+from lightning_memviz import MemoryProfiler, MemoryVizCallback
+from lightning_memviz.runtime import exchange, publisher
 
 
 def report(callback, name="result"):
@@ -66,7 +67,7 @@ def uneven():
 
 def node():
     """One of two machines, each with a disk of its own. Small chunks stand in for a capture of many megabytes."""
-    capture.exchange._CHUNK = 500
+    exchange._CHUNK = 500
     rank = os.environ["NODE_RANK"]
     callback = MemoryVizCallback(f"node{rank}")
     trainer(callback, strategy="ddp", devices=1, num_nodes=2).fit(Lit(), data(batches=8))
@@ -82,9 +83,7 @@ class Silent(Lit):
 
 
 def vanishing():
-    from lightning_memviz.run import recorder
-
-    recorder.LAST_WAIT_SECONDS = 1
+    publisher.WAIT_SECONDS[publisher.Occasion.END] = 1
     rank = os.environ["RANK"]
     callback = MemoryVizCallback(f"node{rank}", trace_steps=100)
     trainer(callback, strategy="ddp", devices=2).fit(Silent(), data(batches=4))

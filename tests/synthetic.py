@@ -8,10 +8,11 @@ from helpers import Block
 from torch import nn
 
 from lightning_memviz import MemoryProfiler
-from lightning_memviz.analysis.book import column
-from lightning_memviz.records import ACTIVATIONS, Reading
+from lightning_memviz.model.blocks import narrow
+from lightning_memviz.model.labels import ACTIVATIONS
+from lightning_memviz.model.run import Sample
 from lightning_memviz.store import codec
-from lightning_memviz.store.files import Place
+from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import capture_file
 
 
@@ -25,22 +26,23 @@ def one_rank(modules, folder):
             model(torch.randn(64, 8)).sum().backward()
             optimizer.step()
             profiler.step()
-    return codec.decode(capture_file(Place.of(profiler.dirpath), 0).read())
+    return codec.decode(capture_file(FsPath.of(profiler.dirpath), 0).read())
 
 
-def write_job(capture, ranks, folder, readings=0):
+def write_job(capture, ranks, folder, samples=0):
     """Rank `ranks // 3` is the worst."""
     random = np.random.default_rng(0)
     for rank in range(ranks):
         scale = 2.0 if rank == ranks // 3 else random.uniform(0.9, 1.1)
         traces = []
         for trace in capture.traces:
-            (ledger,) = trace.ledgers
-            size = np.where(np.asarray(ledger.category) == ACTIVATIONS, np.asarray(ledger.size) * scale, ledger.size)
-            times = np.asarray(ledger.time_us) + np.cumsum(random.integers(0, 3, len(ledger.time_us)))
-            ledger = dataclasses.replace(ledger, size=column(size.astype(int)), time_us=column(times))
-            traces.append(dataclasses.replace(trace, ledgers=[ledger]))
-        held = random.integers(2**33, 2**34, readings).tolist()
-        history = [Reading("train", n, n, n, size, 2**34, 2**34, 2**35, size // 2, 0) for n, size in enumerate(held)]
+            (table,) = trace.tables
+            size = np.where(table.blocks.category == ACTIVATIONS, table.blocks.size * scale, table.blocks.size)
+            times = table.time_us + np.cumsum(random.integers(0, 3, len(table.time_us)))
+            blocks = dataclasses.replace(table.blocks, size=narrow(size.astype(int)))
+            table = dataclasses.replace(table, blocks=blocks, time_us=narrow(times))
+            traces.append(dataclasses.replace(trace, tables=[table]))
+        held = random.integers(2**33, 2**34, samples).tolist()
+        history = [Sample("train", n, n, n, size, 2**34, 2**34, 2**35, size // 2, 0) for n, size in enumerate(held)]
         copy = dataclasses.replace(capture, rank=rank, world_size=ranks, traces=traces, history=history)
-        capture_file(Place.of(folder), rank).write(codec.encode(copy))
+        capture_file(FsPath.of(folder), rank).write(codec.encode(copy))

@@ -17,7 +17,6 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from setups import Raw
-from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memviz import MemoryVizCallback, load
@@ -71,13 +70,18 @@ def test_files_land_in_the_loggers_folder_and_load_again(tmp_path, recwarn):
     assert list(pd.read_csv(folder / "layers.csv").at_peak_bytes) == list(callback.profile.layers.at_peak_bytes)
 
 
-def test_summary_is_short_printed_once_and_alone(capfd):
-    many_old_blocks = nn.Sequential(*(nn.Linear(32, 32) for _ in range(600)))  # torch warns at every 1000th
-    callback = fit(Lit(many_old_blocks), data(batches=8), data(), viz={"verbose": True, "trace_every_n_steps": 6})
-    out, err = capfd.readouterr()
+def test_summary_is_short_printed_once_and_alone(python, tmp_path):
+    """In its own process, because Kineto reads its log level only once."""
+    script = """
+from helpers import *
+many_old_blocks = nn.Sequential(*(nn.Linear(32, 32) for _ in range(600)))  # torch warns at every 1000th
+fit(Lit(many_old_blocks), data(batches=8), data(), viz={"verbose": True, "trace_every_n_steps": 6})
+"""
+    done = python("-c", script)
+    out, err = done.stdout, done.stderr
     assert out.count("lightning_memviz: peak") == 1
     assert len(out.strip().splitlines()) <= 16
-    assert f"Report: {callback.dirpath}/report.html" in out
+    assert f"Report: {tmp_path}/memviz/report.html" in out
     assert "USDT" not in err and "CPUAllocator" not in err and "STAGE" not in err
 
 
@@ -286,7 +290,7 @@ def test_steps_are_counted_through_batches_in_which_nothing_is_due(accumulate):
     assert list(profile.history.query("stage == 'train'").step) == list(range(6, steps, 7))
 
 
-def test_a_batch_that_cannot_be_glanced_at_is_one_warning(lenient, recwarn):
+def test_a_batch_whose_shapes_cannot_be_read_is_one_warning(lenient, recwarn):
     class Odd(dict):
         def items(self):
             raise NotImplementedError("no items")

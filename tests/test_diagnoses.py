@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryPrecisionRecallCurve
 
 from lightning_memviz import MemoryVizCallback, load
-from lightning_memviz.capture.failure import out_of_memory_in, read_message
+from lightning_memviz.findings.out_of_memory.error import out_of_memory_in, read_message
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_memviz")
 TOO_MUCH = 2**42
@@ -112,7 +112,9 @@ def test_half_a_mebibyte_a_batch_is_named_while_the_run_is_alive(recwarn):
 
 
 def test_a_leak_that_begins_late(monkeypatch):
-    monkeypatch.setattr("lightning_memviz.run.watch.TIME_SHARE", 1.0)  # as with batches of a realistic length
+    monkeypatch.setattr(
+        "lightning_memviz.findings.leaks.detector.TIME_SHARE", 1.0
+    )  # as with batches of a realistic length
     keeper = Keeper(lambda self, trainer, module, x: self.seen["features"].append(x), first=400)
     profile = fit(loader=data(batches=500), callbacks=[keeper]).profile
     assert leaks(profile) == [('Keeper.seen["features"]', MIB // 2)]
@@ -197,7 +199,7 @@ def test_what_lightning_itself_collects_is_no_leak():
     assert not leaks(callback.profile)
 
 
-def test_the_search_runs_no_user_code_and_survives_anything():
+def test_the_scan_runs_no_user_code_and_survives_anything():
     ran = []
 
     class Hostile(list):

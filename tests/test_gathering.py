@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.distributed import HashStore
 
 from lightning_memviz import load
-from lightning_memviz.capture.exchange import Exchange, Parcel
+from lightning_memviz.runtime.exchange import Exchange, RankPayload
 
 JOBS = rank_jobs.__file__
 
@@ -118,11 +118,11 @@ def test_a_stuck_store_is_not_waited_for():
 
     store = Stuck()
     first, second = Exchange(store, 0, 2), Exchange(store, 1, 2)
-    second.send(Parcel(b"capture", 1, False))
+    second.send(RankPayload(b"capture", 1, False))
     store.stuck = True
     assert first.maxima({"a": 1.0}) == {"a": 1.0}
     first.collect(1, 0.1)
-    assert first.parcels == {}
+    assert first.payloads == {}
 
 
 def test_an_unknown_strategy_gets_totals_and_says_so():

@@ -1,4 +1,4 @@
-"""Imports point one way, and torch's private names stay in one file."""
+"""Imports point one way, and torch's private names stay in one package."""
 
 import ast
 import sys
@@ -12,17 +12,25 @@ ROOT = Path(lightning_memviz.__file__).parent
 FILES = sorted(ROOT.rglob("*.py"))
 # Each room may import those before it, and the libraries beside its name.
 ROOMS = [
-    ({"errors", "units", "records", "events", "allocator_history", "tree", "store"}, {"fsspec"}),
-    ({"capture"}, {"torch", "psutil"}),
+    ({"errors", "old_pickles", "model"}, {"numpy"}),
+    ({"store"}, {"fsspec", "numpy"}),
+    ({"replay"}, {"numpy"}),
+    ({"capture"}, {"torch", "psutil", "numpy"}),
     ({"analysis"}, {"numpy", "pandas"}),
+    ({"findings"}, {"numpy", "torch"}),
     ({"report"}, {"numpy", "pandas", "pyecharts", "jinja2", "markupsafe"}),
     ({"loggers"}, {"pandas", "wandb", "tensorboard", "werkzeug"}),
-    ({"profile", "commands", "cli", "__init__", "__main__"}, {"pandas"}),
-    ({"run"}, {"torch"}),
+    ({"loading", "profile", "cli", "__init__", "__main__"}, {"pandas"}),
+    ({"runtime"}, {"torch"}),
     ({"profiler"}, {"torch"}),
-    ({"callback", "lightning_subject"}, {"torch", "lightning", "pytorch_lightning"}),
+    ({"callback", "lightning_adapter"}, {"torch", "lightning", "pytorch_lightning"}),
 ]
-KNOW_TORCH = {"capture", "run", "profiler", "callback", "lightning_subject"}
+KNOW_TORCH = {"capture", "runtime", "profiler", "callback", "lightning_adapter"}
+
+
+def knows_torch(file):
+    """Of the findings, only those that the live run makes."""
+    return room_of(file) in KNOW_TORCH or (file.parent.parent.name == "findings" and file.name != "post_mortem.py")
 
 
 def room_of(file):
@@ -43,22 +51,23 @@ def imports(file):
 def test_imports_point_up(file):
     (level,) = (index for index, (names, _) in enumerate(ROOMS) if room_of(file) in names)
     allowed = {name for names, _ in ROOMS[: level + 1] for name in names} | {"__version__"}
-    if room_of(file) not in KNOW_TORCH:
-        allowed -= KNOW_TORCH
+    libraries = ROOMS[level][1]
+    if not knows_torch(file):
+        allowed, libraries = allowed - KNOW_TORCH, libraries - {"torch"}
     for name in imports(file):
         package, *rest = name.split(".")
         if package == "lightning_memviz":
             assert rest[0] in allowed, name
         else:
-            assert package in {*sys.stdlib_module_names, "typing_extensions", *ROOMS[level][1]}, name
+            assert package in {*sys.stdlib_module_names, "typing_extensions", *libraries}, name
 
 
-def test_private_torch_names_are_in_one_file():
+def test_private_torch_names_are_in_one_package():
     def is_private(name):
         return name.startswith("_") and not name.endswith("__")
 
-    files = [file for file in FILES if room_of(file) in KNOW_TORCH and file.name != "torch_private.py"]
-    not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate"}
+    files = [file for file in FILES if knows_torch(file) and file.parent.name != "torch_private"]
+    not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate", "_adapter", "_guard"}
     for file in files:
         assert not [
             name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))

@@ -21,8 +21,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
 from lightning_memviz import MemoryProfiler, MemoryVizCallback, load
-from lightning_memviz.analysis import retention
-from lightning_memviz.run import recorder
+from lightning_memviz.model import retention
 
 
 class Residual(nn.Module):
@@ -284,7 +283,7 @@ def ours(caught):
 
 
 @pytest.mark.parametrize("name", ["_prepare_profiler", "_disable_profiler", "_get_sequence_nr"])
-def test_a_missing_private_call_leaves_the_census(name, monkeypatch, recwarn):
+def test_a_missing_private_call_leaves_the_tensor_scan(name, monkeypatch, recwarn):
     monkeypatch.delattr(torch._C._autograd, name)
     stepped_aside(fit().profile, "2.5 to 2.16 are supported")
     assert len(ours(recwarn)) == 1 and no_trace_of_us()
@@ -292,8 +291,8 @@ def test_a_missing_private_call_leaves_the_census(name, monkeypatch, recwarn):
 
 def test_a_device_that_reports_no_events_is_not_measured(monkeypatch):
     """A fake, as there is no Mac here: the scan and the counters are told that the job is on `mps`."""
-    monkeypatch.setattr("lightning_memviz.capture.census.HOST", "mps:0")
-    monkeypatch.setattr("lightning_memviz.lightning_subject.TrainerSubject.device", torch.device("mps:0"))
+    monkeypatch.setattr("lightning_memviz.capture.scan.result.HOST", "mps:0")
+    monkeypatch.setattr("lightning_memviz.lightning_adapter.LightningAdapter.device", torch.device("mps:0"))
     for name, size in (("current_allocated", 2**20), ("driver_allocated", 2**21), ("recommended_max", 2**30)):
         monkeypatch.setattr(torch.mps, f"{name}_memory", lambda size=size: size)
     profile = fit(log_every_n_steps=1).profile
@@ -313,11 +312,11 @@ def broken(*args, **kwargs):
 
 
 FAULTS = [
-    "lightning_memviz.lightning_subject.TrainerSubject.default_folder",
+    "lightning_memviz.lightning_adapter.LightningAdapter.default_folder",
     "lightning_memviz.capture.tracer.BackwardTracer",
-    "lightning_memviz.capture.inventory.Inventory.gradients",
-    "lightning_memviz.run.recorder.replay",
-    "lightning_memviz.capture.holdings.search",
+    "lightning_memviz.capture.scan.scanner.TensorScanner.gradients",
+    "lightning_memviz.runtime.batches.replay",
+    "lightning_memviz.findings.leaks.detector.find_holders",
     "lightning_memviz.report.outputs.diagnose",
 ]
 
@@ -331,14 +330,14 @@ def test_an_error_of_ours_is_one_warning(fault, lenient, monkeypatch, recwarn):
 
 
 def test_the_strict_switch_raises_it(monkeypatch):
-    monkeypatch.setattr(recorder, "replay", broken)
+    monkeypatch.setattr("lightning_memviz.runtime.batches.replay", broken)
     with pytest.raises(ZeroDivisionError):
         fit()
     assert no_trace_of_us()
 
 
 def test_warnings_as_errors_do_not_end_the_run(lenient, monkeypatch, capsys):
-    monkeypatch.setattr(recorder, "replay", broken)
+    monkeypatch.setattr("lightning_memviz.runtime.batches.replay", broken)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message="lightning_memviz")
         fit()
@@ -423,12 +422,12 @@ def test_a_long_run_levels_off():
             model(torch.ones(4000 if step == 5000 else 4, 4)).sum().backward()
             profiler.step()
             if step in (9_999, 19_999):
-                sizes.append((len(pickle.dumps(profiler._recorder.capture)), len(contents_of("out"))))
+                sizes.append((len(pickle.dumps(profiler._recorder._capture)), len(contents_of("out"))))
     assert sizes[1][0] < 1.5 * sizes[0][0] and sizes[1][1] <= sizes[0][1] + 1
     profile = load("out")
     steps = list(profile.batches.step)
     assert len(steps) == retention.MAX_TRACES and steps[:3] == [0, 1, 2] and 5000 in steps and steps[-1] == 19_950
-    assert len(profile.history) <= retention.MAX_READINGS
+    assert len(profile.history) <= retention.MAX_SAMPLES
     assert (profile.history.step.iloc[0], profile.history.step.iloc[-1]) == (0, 19_999)
 
 

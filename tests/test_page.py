@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_memviz import MemoryVizCallback, load
 from lightning_memviz.cli import main
+from lightning_memviz.model.units import format_size, printable
 from lightning_memviz.report.legend import LEGEND
-from lightning_memviz.units import format_size, printable
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 OPTION = "id => echarts.getInstanceByDom(document.getElementById(id)).getOption()"
@@ -195,7 +195,7 @@ def test_fits_and_follows_the_theme(show, report, width):
 
 
 def test_many_ranks_with_the_worst_selected(show, tmp_path):
-    synthetic.write_job(synthetic.one_rank(40, "one"), 30, "job", readings=5)
+    synthetic.write_job(synthetic.one_rank(40, "one"), 30, "job", samples=5)
     peaks = load("job").batches.groupby("rank").peak_bytes.max()
     page = show(load("job").to_html())
     assert page.input_value("#rank") == "10" and "rank 10" in page.inner_text("#sentence")
@@ -210,7 +210,7 @@ def test_many_ranks_with_the_worst_selected(show, tmp_path):
 
 def test_what_is_folded_still_adds_up(show, profile, monkeypatch):
     monkeypatch.setattr("lightning_memviz.report.page_data._ROWS_OF_WORST", 60)
-    monkeypatch.setattr("lightning_memviz.report.page_data._MOMENTS_OF_WORST", 16)
+    monkeypatch.setattr("lightning_memviz.report.page_data._EVENTS_OF_WORST", 16)
     page = show(profile.to_html())
     page.click("#unfold")
     assert "smaller layer" in page.inner_text("#layers")
@@ -241,7 +241,7 @@ def test_no_empty_panel_without_a_trace(show):
     assert page.locator("section:visible").count() == 1
 
 
-def test_census_only(show):
+def test_tensor_scan_only(show):
     page = show(fit(loader=data(batches=8), profiler="pytorch").profile.to_html())
     assert "not measured" in page.inner_text("#sentence") and page.is_hidden("#timeline-section")
     assert values(page, "sunburst")["parameters"] == (32 * 64 + 64 * 8 + 72) * 4

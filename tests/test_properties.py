@@ -1,4 +1,4 @@
-"""Seeded property tests of the ledger and the tree, against brute force."""
+"""Seeded property tests of the table and the tree, against brute force."""
 
 from collections import Counter
 from random import Random
@@ -8,11 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_memviz import MemoryTree, MemvizError
-from lightning_memviz.analysis.book import Book
-from lightning_memviz.analysis.replay import replay
-from lightning_memviz.analysis.retention import MAX_READINGS, thin_history
-from lightning_memviz.events import Allocations, Kind, Recording, Sighting, Span
-from lightning_memviz.records import PARAMETERS, Capture, Position, Reading, Trace
+from lightning_memviz.model.events import (
+    DeviceEvents,
+    Event,
+    LayerCall,
+    Recording,
+    Scan,
+    StorageFreed,
+    StorageSlice,
+)
+from lightning_memviz.model.labels import PARAMETERS
+from lightning_memviz.model.retention import MAX_SAMPLES, thin_history
+from lightning_memviz.model.run import Capture, Position, Sample, Trace
+from lightning_memviz.model.view import TableView
+from lightning_memviz.replay import replay
 from lightning_memviz.store import codec
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -23,48 +32,51 @@ MOVES = st.lists(st.tuples(st.integers(1, 8), SIZES, st.sampled_from(LAYERS)), m
 
 
 def play(start, moves, order):
-    """A recording, and what was held at each moment: {address: (layer, size)}."""
+    """A recording, and what was held at each event: {address: (layer, size)}."""
     live = {address: ("c", size) for address, size in start.items()}
-    census = {address: [("c", PARAMETERS, "weight", size, 0)] for address, size in start.items()}
-    recording = Recording(0, 10**6, LAYERS, {"cpu"}, sightings=[Sighting(0, {"cpu": census})])
+    scanned = {address: [StorageSlice("c", PARAMETERS, "weight", size)] for address, size in start.items()}
+    recording = Recording(0, LAYERS, scans=[Scan(0, {"cpu": scanned})])
     states, events, old = [dict(live)], [], set(start)
     for index, (address, size, layer) in enumerate(moves, 1):
-        recording.spans.append(Span(100 * index - 10, 100 * index + 10, Kind.MODULE, layer, index, index + 1))
+        recording.spans.append(LayerCall(100 * index - 10, 100 * index + 10, layer, index, index + 1))
         if address in old:  # as on the host: no event, only a weak reference
-            recording.deaths.append((100 * index, "cpu", address))
+            recording.freed_storages.append(StorageFreed(100 * index, "cpu", address))
         else:
-            events.append((100 * index, address, -1 if address in live else size))  # a free's size is not trusted
+            events.append(Event(100 * index, address, -1 if address in live else size))  # a free's size is not trusted
         old.discard(address)
         if live.pop(address, None) is None:
             live[address] = (layer, size)
         states.append(dict(live))
     order.shuffle(events)
-    if events:
-        recording.allocations["cpu"] = Allocations(*map(list, zip(*events, strict=True)))
+    recording.devices["cpu"] = DeviceEvents(events)
     return recording, states
 
 
 @seeded
 @given(st.dictionaries(st.integers(1, 8), SIZES), MOVES, st.randoms())
-def test_the_ledger_holds_what_was_held(start, moves, order):
+def test_the_block_table_holds_what_was_held(start, moves, order):
     recording, states = play(start, moves, order)
-    (ledger,) = replay(recording)
-    book = Book(ledger)
+    (table,) = replay(recording)
+    view = TableView(table)
     totals = [sum(size for _, size in state.values()) for state in states]
-    assert book.level.tolist() == book.category_levels.sum(axis=0).tolist() == totals
-    assert book.peak_moment == totals.index(max(totals)) and book.peak_moment in book.thinned_moments(8)
+    assert view.totals.tolist() == view.category_totals.sum(axis=0).tolist() == totals
+    assert view.peak_event == totals.index(max(totals)) and view.peak_event in view.thinned_events(8)
 
-    rows = book.rows(book.peak_moment)
+    rows = view.rows(view.peak_event)
     by_layer, expected = Counter(), Counter()
     for block, held, most in zip(*rows, strict=True):
-        by_layer[ledger.layers[book.layer[block]]] += held
-        members = (book.layer == book.layer[block]) & (book.category == book.category[block])
-        assert most == max(book.size[members & book.alive(moment)].sum() for moment in range(book.moments))
-    for layer, size in states[book.peak_moment].values():
+        by_layer[table.layers[view.blocks.layer[block]]] += held
+        members = (view.blocks.layer == view.blocks.layer[block]) & (
+            view.blocks.category == view.blocks.category[block]
+        )
+        assert most == max(
+            view.blocks.size[members & view.blocks.alive(event)].sum() for event in range(view.event_count)
+        )
+    for layer, size in states[view.peak_event].values():
         expected[layer] += size
     assert +by_layer == expected
 
-    capture = Capture("run", 0.0, traces=[Trace(0, Position("train", 0), [ledger])])
+    capture = Capture("run", 0.0, traces=[Trace(0, Position("train", 0), [table])])
     assert codec.decode(codec.encode(capture)) == capture
 
 
@@ -115,11 +127,11 @@ def test_the_trees_text():
 
 def test_history_is_bounded_and_keeps_the_extremes():
     random = Random(0)
-    history, readings = [], []
+    history, samples = [], []
     for step in range(5000):
-        readings.append(Reading("train", step, step, 0.0, *(random.randrange(2**40) for _ in range(6))))
-        history = thin_history([*history, readings[-1]])
-        assert len(history) <= MAX_READINGS
+        samples.append(Sample("train", step, step, 0.0, *(random.randrange(2**40) for _ in range(6))))
+        history = thin_history([*history, samples[-1]])
+        assert len(history) <= MAX_SAMPLES
     for name in ("allocated_bytes", "reserved_bytes", "host_rss_bytes"):
         for extreme in (min, max):
-            assert extreme(getattr(each, name) for each in history) == extreme(getattr(each, name) for each in readings)
+            assert extreme(getattr(each, name) for each in history) == extreme(getattr(each, name) for each in samples)

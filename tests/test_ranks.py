@@ -12,6 +12,11 @@ from oracle import key
 from rank_setups import DEPTH, HIDDEN, OUT, WIDTH
 
 from lightning_memviz import load
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.strategies.fsdp2 import FSDP2
+from lightning_memviz.model.events import BackwardNode, Collective, DeviceEvents, Event, LayerCall, Recording, Sharding
+from lightning_memviz.model.labels import COMMUNICATION
+from lightning_memviz.replay import replay
 
 FLOAT = 4
 SHAPES = {("net.head", "weight"): (OUT, WIDTH), ("net.head", "bias"): (OUT,)}
@@ -67,11 +72,13 @@ def shards(profile, rank, category, suffix=""):
 def test_each_ranks_peak_is_the_oracles(job, world, name):
     run = job(world, name)
     assert sorted(run.profile.batches["rank"]) == sorted([*range(world)] * 4)
-    tolerance = 0.001 if name.startswith(("ddp", "zero")) else 0.02
     for row in run.profile.batches.itertuples():
-        assert row.peak_bytes == pytest.approx(
-            run.truth[row.rank]["peaks"][key(row.stage, 0, row.batch_idx)], tolerance
-        )
+        truth = run.truth[row.rank]["peaks"][key(row.stage, 0, row.batch_idx)]
+        if name.startswith(("ddp", "zero")):
+            assert row.peak_bytes == pytest.approx(truth, 0.001)
+        else:  # gloo can lose the frees of a unit's gather buffer and of its reduce buffer, which then end too early
+            unit = 0 if name == "tensor" else MODEL if name == "fsdp_one_unit" else BLOCK
+            assert 0.98 * truth - 2 * unit <= row.peak_bytes <= 1.02 * truth
 
 
 @pytest.mark.parametrize(("world", "name"), EVERY)
@@ -197,7 +204,7 @@ print(type(model).__name__, profiler.profile.tree().name)
 
 
 @pytest.mark.skipif("fsdp2" in rank_setups.NEED_CUDA, reason="this torch's FSDP2 does not run on the CPU")
-def test_a_gathered_buffer_whose_free_is_lost_lasts_through_its_unit(python):
+def test_a_gathered_buffer_whose_free_is_lost_ends_with_its_collective(python):
     """gloo's threads lose one only by chance, so this has a fake process group, and a thread that always does."""
     script = """
 import threading
@@ -215,6 +222,21 @@ for lose in (False, True):
         (thread := threading.Thread(target=kept.clear)).start()
         thread.join()
         profiler.step()
-    print(profiler.profile.tree().categories["communication"])
+    print(profiler.profile.timeline.query("category == 'communication'").bytes.iloc[-1])
 """
-    assert python("-c", script).stdout.split()[-2:] == [str(2 * BLOCK)] * 2  # the weights, and the buffer they came in
+    kept, lost = python("-c", script).stdout.split()[-2:]
+    assert lost == kept and int(kept) <= BLOCK  # at most the gathered weights, and not the buffer that they came in
+
+
+def test_a_collectives_buffer_stays_with_its_layer_when_fsdp_reuses_its_address():
+    """Made-up events, since gloo loses a free only by chance: the buffer at address 1 gets no free."""
+    spans = [LayerCall(10, 20, "up", 5, 6), BackwardNode(30, 90, 5), Collective(35, 45), Sharding(60, 80, "unit")]
+    events = [Event(40, 1, 1000), Event(50, 2, 8), Event(55, 2, -8), Event(65, 1, 500), Event(70, 1, -500)]
+    recording = Recording(0, ["up", "unit"], {"cpu": DeviceEvents(events)}, spans)
+    (table,) = replay(recording, [FSDP2(Layers(rank_setups.Net()))])
+    blocks = table.blocks.select(table.blocks.category == COMMUNICATION)
+    found = zip(blocks.size.tolist(), blocks.layer.tolist(), blocks.freed_at.tolist(), strict=True)
+    assert [(size, table.layers[layer], freed_at) for size, layer, freed_at in found] == [
+        (1000, "up", 2),
+        (500, "unit", 5),
+    ]

@@ -15,8 +15,8 @@ from torch import nn
 
 from lightning_memviz import MemvizError, compare, load
 from lightning_memviz.cli import main
+from lightning_memviz.model.units import parse_size
 from lightning_memviz.store import codec
-from lightning_memviz.units import parse_size
 
 FIXTURES = Path(__file__).with_name("fixtures")
 CAPTURE = FIXTURES / "version1" / "rank0.memviz.json.gz"
@@ -192,7 +192,7 @@ def edited(change):
     return json.dumps(document).encode()
 
 
-def ledger(document):
+def table(document):
     return document["traces"][0]["ledgers"][0]
 
 
@@ -205,14 +205,17 @@ BAD = {
     "newer": (lambda: edited(lambda d: d.update(version=3)), "version 3 is newer"),
     "nested": (lambda: b"[" * 500_000, "nested past the limit"),
     "no traces": (lambda: edited(lambda d: d.pop("traces")), "damaged"),
-    "text for a column": (lambda: edited(lambda d: ledger(d).update(size="big")), "damaged"),
-    "cut column": (lambda: edited(lambda d: ledger(d)["size"].update(base64="AAAAA")), "damaged"),
-    "no such layer": (lambda: edited(lambda d: ledger(d)["layers"].pop()), "damaged"),
-    "short column": (lambda: edited(lambda d: ledger(d)["born"].update(base64="")), "damaged"),
-    "dead before born": (lambda: edited(lambda d: ledger(d).update(died=ledger(d)["born"])), "damaged"),
+    "text for a column": (lambda: edited(lambda d: table(d).update(size="big")), "damaged"),
+    "cut column": (lambda: edited(lambda d: table(d)["size"].update(base64="AAAAA")), "damaged"),
+    "no such layer": (lambda: edited(lambda d: table(d)["layers"].pop()), "damaged"),
+    "short column": (lambda: edited(lambda d: table(d)["born"].update(base64="")), "damaged"),
+    "freed before allocated": (
+        lambda: edited(lambda d: table(d).update(died=table(d)["born"])),
+        "damaged",
+    ),
     "text in history": (lambda: edited(lambda d: d["history"][0].__setitem__(1, "one")), "damaged"),
     "not a number": (lambda: edited(lambda d: d.update(started=float("nan"))), "damaged"),
-    "deep name": (lambda: edited(lambda d: ledger(d)["layers"].append("a." * 5000)), "damaged"),
+    "deep name": (lambda: edited(lambda d: table(d)["layers"].append("a." * 5000)), "damaged"),
     "endless world": (lambda: edited(lambda d: d.update(world_size=10**12)), "damaged"),
     "old trace": (lambda: b'{"traceEvents": [{"name": "[memory]", "args": {"Bytes": 8}}]}', "too old"),
     "broken trace": (lambda: b'{"traceEvents": [{"name": "[memory]"}]}', "damaged"),

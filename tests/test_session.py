@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 
-from lightning_memviz.capture import torch_private
-from lightning_memviz.events import Allocations
+from lightning_memviz.capture.torch_private.profiler import read_host_events, start_profiler, stop_profiler
+from lightning_memviz.model.events import DeviceEvents
 
 
 def host_sizes(result):
-    torch_private.read_host_events(result, events := Allocations())
-    return events.size
+    read_host_events(result, events := DeviceEvents())
+    return [event.size for event in events.events]
 
 
 def test_kineto_is_not_prepared_for_the_cpu():
     """That set of activities includes the CUDA runtime's calls. Kineto's own trace shows which set it had."""
-    torch_private.start_profiler()
+    start_profiler()
     torch.empty(1234, dtype=torch.uint8)
-    result = torch_private.stop_profiler()
+    result = stop_profiler()
     result.save("trace.json")
     assert host_sizes(result) == [1234, -1234]
     assert "[memory]" not in {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}

@@ -10,8 +10,8 @@ import pytest
 from helpers import findings
 
 from lightning_memviz import MemvizError, load
-from lightning_memviz.analysis.book import Book
 from lightning_memviz.cli import main
+from lightning_memviz.model.view import TableView
 
 
 @pytest.fixture
@@ -47,14 +47,14 @@ def test_block_sizes_follow_from_their_neighbours(transformer):
     for block in blocks:
         block["state"] = "inactive"
     Path("freed.pickle").write_bytes(pickle.dumps(snapshot))
-    book = Book(load("freed.pickle")._job.worst.ledger)
-    assert book.size[book.died.argsort()].tolist() == [block["size"] for block in blocks]
+    view = TableView(load("freed.pickle")._job.worst.table)
+    assert view.blocks.size[view.blocks.freed_at.argsort()].tolist() == [block["size"] for block in blocks]
 
 
 def test_a_snapshot_without_requested_frees(recorded):
     profile = load(recorded("mosaic.snapshot.pickle"))
-    book = Book(profile._job.worst.ledger)
-    assert (book.born > 0).sum() == 520 and (book.died == book.moments).sum() == 17
+    view = TableView(profile._job.worst.table)
+    assert (view.blocks.allocated_at > 0).sum() == 520 and (view.blocks.freed_at == view.event_count).sum() == 17
     assert profile.batches.end_bytes[0] == 8704
 
 

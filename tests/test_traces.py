@@ -11,7 +11,7 @@ from lightning.pytorch.profilers import PyTorchProfiler
 
 from lightning_memviz import load
 from lightning_memviz.cli import main
-from lightning_memviz.records import OTHER
+from lightning_memviz.model.labels import OTHER
 
 
 @pytest.fixture
@@ -34,19 +34,19 @@ def test_the_v100_trace(v100_trace):
     assert findings(profile, "not_measured")
 
 
-def test_the_ledger_follows_the_allocators_total_at_every_recorded_event(v100_trace):
-    from lightning_memviz.analysis.book import Book
+def test_the_block_table_follows_the_allocators_total_at_every_recorded_event(v100_trace):
+    from lightning_memviz.model.view import TableView
 
     events = json.loads(gzip.decompress(v100_trace.read_bytes()))["traceEvents"]
     memory = sorted((e for e in events if e["name"] == "[memory]" and e["args"]["Device Type"]), key=lambda e: e["ts"])
-    batches = [batch for batch in load(v100_trace)._job.batches if batch.ledger.device == "cuda:1"]
-    levels = [int(level) for batch in batches for level in Book(batch.ledger).level[1:]]
+    batches = [batch for batch in load(v100_trace)._job.batches if batch.table.device == "cuda:1"]
+    levels = [int(level) for batch in batches for level in TableView(batch.table).totals[1:]]
     assert len(levels) == 26_770 and levels == [event["args"]["Total Allocated"] for event in memory]
 
     # The totals alone would also hold for a replay that lost every block, as the rest is padded with `other`.
     for batch in batches:
-        book = Book(batch.ledger)
-        step, memory = [event["args"] for event in memory[: book.moments - 1]], memory[book.moments - 1 :]
+        view = TableView(batch.table)
+        step, memory = [event["args"] for event in memory[: view.event_count - 1]], memory[view.event_count - 1 :]
         frees, expected = {}, []
         for index in range(len(step), 0, -1):
             event = step[index - 1]
@@ -55,7 +55,13 @@ def test_the_ledger_follows_the_allocators_total_at_every_recorded_event(v100_tr
             elif event["Addr"] in frees:
                 expected.append((event["Bytes"], index, frees.pop(event["Addr"])))
         found = {
-            *zip(*(each[book.category != OTHER].tolist() for each in (book.size, book.born, book.died)), strict=True)
+            *zip(
+                *(
+                    each[view.blocks.category != OTHER].tolist()
+                    for each in (view.blocks.size, view.blocks.allocated_at, view.blocks.freed_at)
+                ),
+                strict=True,
+            )
         }
         assert len(expected) > 2000 and found == set(expected)
 

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_memviz.analysis.book import Book
-from lightning_memviz.analysis.job import Batch, Job
-from lightning_memviz.records import CATEGORIES, PARAMETERS
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import CATEGORIES, PARAMETERS
+from lightning_memviz.model.view import TableView
 
 
 class Difference(NamedTuple):
@@ -25,15 +25,15 @@ class Difference(NamedTuple):
 
 @dataclass
 class Comparison:
-    a: Batch
-    b: Batch
+    a: TracedBatch
+    b: TracedBatch
     rows: list[Difference]  # the largest change first
 
     @classmethod
     def of(cls, a: Job, b: Job) -> "Comparison":
         first, second = a.measured_worst("the first run"), b.measured_worst("the second run")
         # Adapters and wrappers add names, so the run with more of them is read in the other's terms.
-        if len(second.ledger.layers) >= len(first.ledger.layers):
+        if len(second.table.layers) >= len(first.table.layers):
             before, after = _held(first, None), _held(second, first)
         else:
             before, after = _held(first, second), _held(second, None)
@@ -71,24 +71,26 @@ class Comparison:
         return sorted((row for row in rows if row.delta_bytes), key=lambda row: -abs(row.delta_bytes))
 
 
-def _held(batch: Batch, terms_of: Batch | None) -> Counter[tuple[str, str]]:
-    names = batch.ledger.layers if terms_of is None else _translate(batch.ledger.layers, terms_of)
-    book = Book(batch.ledger)
-    alive = book.alive(batch.moment)
+def _held(batch: TracedBatch, terms_of: TracedBatch | None) -> Counter[tuple[str, str]]:
+    names = batch.table.layers if terms_of is None else _translate(batch.table.layers, terms_of)
+    view = TableView(batch.table)
+    alive = view.blocks.alive(batch.peak_event)
     held: Counter[tuple[str, str]] = Counter()
-    for layer, category, size in zip(book.layer[alive], book.category[alive], book.size[alive].tolist(), strict=True):
+    for layer, category, size in zip(
+        view.blocks.layer[alive], view.blocks.category[alive], view.blocks.size[alive].tolist(), strict=True
+    ):
         held[names[layer], CATEGORIES[category]] += size
     return held
 
 
-def _translate(names: list[str], other: Batch) -> list[str]:
+def _translate(names: list[str], other: TracedBatch) -> list[str]:
     """Each name as the other run has it, leaving out what a wrapper put in.
 
     ``base_model.model.h.0.q.lora_A.default`` becomes ``h.0.q``. A layer that is simply new keeps its name.
     """
-    known = set(other.ledger.layers)
-    book = Book(other.ledger)
-    weighted = {other.ledger.layers[layer] for layer in book.layer[book.category == PARAMETERS].tolist()}
+    known = set(other.table.layers)
+    view = TableView(other.table)
+    weighted = {other.table.layers[layer] for layer in view.blocks.layer[view.blocks.category == PARAMETERS].tolist()}
     parents = {name.rpartition(".")[0] for name in known if name}
     unmoved = (known - parents).intersection(names)  # leaves that both runs have under the same name
 

@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lightning_memviz.analysis.book import Book, Ints, ints
 from lightning_memviz.analysis.comparison import Comparison
-from lightning_memviz.analysis.job import Batch, Job
-from lightning_memviz.records import CATEGORIES, PHASES, Finding
+from lightning_memviz.model.blocks import Ints, widen
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import CATEGORIES, PHASES
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.view import TableView
 
-TIMELINE_MOMENTS = 1000  # per batch
-_TIMELINE_MOMENTS_IN_ALL = 200_000
+TIMELINE_EVENTS = 1000  # per batch
+_TIMELINE_EVENTS_IN_ALL = 200_000
 _PLAIN_TEXT_ROWS = 1_000_000  # past this, text columns are categorical, to save memory
 
 _BATCHES = [
@@ -72,9 +74,9 @@ def batches_table(job: Job) -> pd.DataFrame:
 
 def history_table(job: Job) -> pd.DataFrame:
     rows = (
-        {**reading._asdict(), "rank": capture.rank, "device": capture.setup.device}
+        {**sample._asdict(), "rank": capture.rank, "device": capture.setup.device}
         for capture in job.captures
-        for reading in capture.history
+        for sample in capture.history
     )
     return _small_table(rows, _HISTORY)
 
@@ -84,63 +86,63 @@ def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
 
 
 def comparison_table(comparison: Comparison) -> pd.DataFrame:
-    table = _small_table((row.as_dict() for row in comparison.rows), _COMPARISON)
-    table.attrs.update(a=comparison.a.as_dict(), b=comparison.b.as_dict(), peak_moved=comparison.peak_moved)
-    return table
+    frame = _small_table((row.as_dict() for row in comparison.rows), _COMPARISON)
+    frame.attrs.update(a=comparison.a.as_dict(), b=comparison.b.as_dict(), peak_moved=comparison.peak_moved)
+    return frame
 
 
-def within_rows(job: Job, most: int) -> list[Batch]:
+def within_rows(job: Job, most: int) -> list[TracedBatch]:
     """The batches whose rows fit in a table of about that length: the worst first, then each rank's worst."""
     leaders = sorted(job.worst_by_rank, key=lambda batch: (batch is not job.worst, -batch.held))
-    chosen: set[Batch] = set()
+    chosen: set[TracedBatch] = set()
     rows = 0
     for batch in dict.fromkeys([*leaders, *job.batches]):
-        rows += len(batch.ledger.size)
+        rows += len(batch.table.blocks.size)
         if chosen and rows > most:
             break
         chosen.add(batch)
     return [batch for batch in job.batches if batch in chosen]
 
 
-def layers_table(batches: Sequence[Batch]) -> pd.DataFrame:
-    table = _Columns(("layer", "category", "tensor"), ("at_peak_bytes", "max_bytes", "unsharded_bytes", "compiled"))
+def layers_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
+    gathered = _Columns(("layer", "category", "tensor"), ("at_peak_bytes", "max_bytes", "unsharded_bytes", "compiled"))
     for batch in batches:
-        book, ledger = Book(batch.ledger), batch.ledger
-        rows = book.rows(batch.moment)
-        layer = book.layer[rows.block]
-        table.add(
+        view, table = TableView(batch.table), batch.table
+        rows = view.rows(batch.peak_event)
+        layer = view.blocks.layer[rows.block]
+        gathered.add(
             batch,
             [
-                (layer, ledger.layers),
-                (book.category[rows.block], CATEGORIES),
-                (book.tensor[rows.block], ledger.tensors),
+                (layer, table.layers),
+                (view.blocks.category[rows.block], CATEGORIES),
+                (view.blocks.tensor[rows.block], table.tensors),
             ],
             [
-                rows.held if ledger.measured else np.full(len(layer), -1),
+                rows.held if table.measured else np.full(len(layer), -1),
                 rows.most,
-                np.where((unsharded := ints(ledger.unsharded)[rows.block]) > 0, unsharded, -1),
-                np.isin(layer, [ledger.layers.index(name) for name in batch.trace.compiled if name in ledger.layers]),
+                np.where((unsharded := view.blocks.unsharded_size[rows.block]) > 0, unsharded, -1),
+                np.isin(layer, [table.layers.index(name) for name in batch.trace.compiled if name in table.layers]),
             ],
         )
-    return table.frame(nullable=("at_peak_bytes", "unsharded_bytes"), flags=("compiled",))
+    return gathered.frame(nullable=("at_peak_bytes", "unsharded_bytes"), flags=("compiled",))
 
 
-def timeline_table(batches: Sequence[Batch]) -> pd.DataFrame:
-    batches = [batch for batch in batches if batch.ledger.measured]
-    most = min(TIMELINE_MOMENTS, max(_TIMELINE_MOMENTS_IN_ALL // max(len(batches), 1), 50))
-    table = _Columns(("phase", "layer", "category"), ("time_us", "bytes", "reserved_bytes"))
+def timeline_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
+    batches = [batch for batch in batches if batch.table.measured]
+    most = min(TIMELINE_EVENTS, max(_TIMELINE_EVENTS_IN_ALL // max(len(batches), 1), 50))
+    gathered = _Columns(("phase", "layer", "category"), ("time_us", "bytes", "reserved_bytes"))
     for batch in batches:
-        book = Book(batch.ledger)
-        present, chosen = np.flatnonzero(np.bincount(book.category)), book.thinned_moments(most)
-        moment, category = np.repeat(chosen, len(present)), np.tile(present, len(chosen))
-        reserved = np.full(len(moment), -1) if book.reserved_at is None else book.reserved_at[moment]
-        table.add(
+        view = TableView(batch.table)
+        present, chosen = np.flatnonzero(np.bincount(view.blocks.category)), view.thinned_events(most)
+        event, category = np.repeat(chosen, len(present)), np.tile(present, len(chosen))
+        reserved = np.full(len(event), -1) if view.reserved_at is None else view.reserved_at[event]
+        gathered.add(
             batch,
-            [(book.phase_at[moment], PHASES), (book.layer_at[moment], batch.ledger.layers), (category, CATEGORIES)],
-            [ints(batch.ledger.time_us)[moment], book.category_levels[category, moment], reserved],
+            [(view.phase_at[event], PHASES), (view.layer_at[event], batch.table.layers), (category, CATEGORIES)],
+            [widen(batch.table.time_us)[event], view.category_totals[category, event], reserved],
         )
     columns = ["rank", "device", "trace", "time_us", "phase", "layer", "category", "bytes", "reserved_bytes"]
-    return table.frame(nullable=("reserved_bytes",))[columns]
+    return gathered.frame(nullable=("reserved_bytes",))[columns]
 
 
 def _small_table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:
@@ -162,20 +164,24 @@ class _Columns:
     def __init__(self, texts: Sequence[str], numbers: Sequence[str]) -> None:
         self._codes: dict[str, dict[str, int]] = {name: {} for name in ("device", *texts)}
         self._numbers = numbers
-        self._last: dict[str, tuple[Sequence[str], Ints]] = {}
+        self._last_words: dict[str, Sequence[str]] = {}
+        self._last_codes: dict[str, Ints] = {}
         self._chunks: dict[str, list[NDArray[Any]]] = {
             name: [] for name in ("rank", "device", "trace", *texts, *numbers)
         }
 
-    def add(self, batch: Batch, texts: Sequence[tuple[Ints, Sequence[str]]], numbers: Sequence[NDArray[Any]]) -> None:
+    def add(
+        self, batch: TracedBatch, texts: Sequence[tuple[Ints, Sequence[str]]], numbers: Sequence[NDArray[Any]]
+    ) -> None:
         same = np.zeros(len(numbers[0]), dtype=np.int64)
         columns = {"rank": same + batch.rank, "trace": same + batch.trace.index}
         columns.update(zip(self._numbers, numbers, strict=True))
-        for name, (index, words) in zip(self._codes, [(same, [batch.ledger.device]), *texts], strict=True):
-            if name not in self._last or self._last[name][0] != words:  # batches mostly have the same names
+        for name, (index, words) in zip(self._codes, [(same, [batch.table.device]), *texts], strict=True):
+            if self._last_words.get(name) != words:  # batches mostly have the same names
                 codes = self._codes[name]
-                self._last[name] = words, np.array([codes.setdefault(word, len(codes)) for word in words])
-            columns[name] = self._last[name][1][index]
+                self._last_words[name] = words
+                self._last_codes[name] = np.array([codes.setdefault(word, len(codes)) for word in words])
+            columns[name] = self._last_codes[name][index]
         for name, values in columns.items():
             self._chunks[name].append(values.astype(np.min_scalar_type(-int(values.max(initial=0)) - 1)))
 

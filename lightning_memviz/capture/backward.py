@@ -10,10 +10,20 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.calls import CallTracer, OnReturn
 from lightning_memviz.capture.clock import now
-from lightning_memviz.events import Kind, Span
+from lightning_memviz.capture.torch_private.autograd import (
+    RUN_BACKWARD,
+    accumulates_gradient,
+    backward_creates_graph,
+    backward_roots,
+    compiles_backward,
+    sequence_nr_of,
+    sequence_probe,
+)
+from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
+from lightning_memviz.capture.torch_private.tensors import without_overrides
+from lightning_memviz.model.events import BackwardNode
 
 _MADE_BY = "lightning_memviz.made_by"
 
@@ -28,23 +38,23 @@ class BackwardTracer:
     def __init__(self, calls: CallTracer) -> None:
         self._calls = calls
         self._made_graph = False
-        calls.watch(torch_private.RUN_BACKWARD, self._before_backward)
+        calls.watch(RUN_BACKWARD, self._before_backward)
 
     def _before_backward(self, frame: FrameType) -> OnReturn:
         began, starts = now(), []
-        follow_this_thread, sequence_nr = self._calls.follow_this_thread, torch_private.sequence_probe()
+        follow_this_thread, sequence_nr = self._calls.follow_this_thread, sequence_probe()
 
         def before_node(number: int, gradients: Any) -> None:
             starts.append(_NodeStart(now(), number, sequence_nr()))
             follow_this_thread()
 
         # Compiled autograd would take the hooks into its graph.
-        nodes = [] if torch_private.compiles_backward() else _graph(torch_private.backward_roots(frame))
-        hook = torch_private.outside_dynamo(before_node)
+        nodes = [] if compiles_backward() else _graph(backward_roots(frame))
+        hook = outside_dynamo(before_node)
         handles = [
             node.register_prehook(partial(hook, self._number_of(node)))
             for node in nodes
-            if not torch_private.accumulates_gradient(node)  # such a node runs right after the one that feeds it
+            if not accumulates_gradient(node)  # such a node runs right after the one that feeds it
         ]
 
         def after_backward(frame: FrameType, results: Any) -> None:
@@ -52,29 +62,29 @@ class BackwardTracer:
             for handle in handles:
                 handle.remove()
             # A node lasts until the next one starts. The first is taken from the call, to cover its tensor's hooks.
-            numbers = [start.number for start in starts] or [-1]
+            numbers: list[int | None] = [start.number for start in starts] or [None]
             times = [began, *(start.time for start in starts[1:]), ended]
             for number, (start, end) in zip(numbers, pairwise(times), strict=True):
-                self._calls.add(Span(start, end, Kind.NODE, None, number))
-            if torch_private.backward_creates_graph(frame):
+                self._calls.add(BackwardNode(start, end, number))
+            if backward_creates_graph(frame):
                 self._mark_new_nodes(frame, results or (), starts)
 
         return after_backward
 
     def _number_of(self, node: Any) -> int:
-        number: int = torch_private.sequence_nr_of(node)
+        number: int = sequence_nr_of(node)
         return node.metadata.get(_MADE_BY, number) if self._made_graph else number
 
     def _mark_new_nodes(self, frame: FrameType, results: Iterable[Any], starts: list[_NodeStart]) -> None:
         """A node that backward made counts as the node that made it. Its own number is of another thread's series."""
         self._made_graph = True
-        old = _graph(torch_private.backward_roots(frame))
-        with torch_private.without_overrides():
-            gradients = [*results, *(node.variable.grad for node in old if torch_private.accumulates_gradient(node))]
+        old = _graph(backward_roots(frame))
+        with without_overrides():
+            gradients = [*results, *(node.variable.grad for node in old if accumulates_gradient(node))]
             roots = [gradient.grad_fn for gradient in gradients if gradient is not None]
         next_numbers = [start.next_number for start in starts]
         for node in _graph(roots, stop_at=old):
-            if maker := bisect_right(next_numbers, torch_private.sequence_nr_of(node)):
+            if maker := bisect_right(next_numbers, sequence_nr_of(node)):
                 node.metadata[_MADE_BY] = starts[maker - 1].number
 
 

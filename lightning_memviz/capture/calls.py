@@ -11,11 +11,18 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.torch_private import Functions
-from lightning_memviz.events import MAX_EVENTS, Kind, Span
+from lightning_memviz.capture.torch_private.autograd import sequence_probe
+from lightning_memviz.capture.torch_private.dynamo import (
+    COMPILE_START,
+    hide_from_dynamo,
+    on_compile_end,
+    outside_dynamo,
+)
+from lightning_memviz.capture.torch_private.modules import MODULE_CALL
+from lightning_memviz.model.events import MAX_EVENTS, LayerCall, Span
 
 OnReturn = Callable[[FrameType, Any], None]  # gets the frame and the result, which is None after an exception
 Watcher = Callable[[FrameType], OnReturn | None]
@@ -39,13 +46,13 @@ class CallTracer:
         self.spans: list[Span] = []
         self.was_displaced = False  # whether calls were missed, because other tools had both functions or took ours
         self._layers = layers
-        self._protect: Protect = lambda function: torch_private.outside_dynamo(protect(function))
+        self._protect: Protect = lambda function: outside_dynamo(protect(function))
         self._on_model_call = on_model_call and self._protect(on_model_call)
-        self._watchers: dict[str, dict[str, Watcher]] = {torch_private.MODULE_CALL: {}}  # by function and module
+        self._watchers: dict[str, dict[str, Watcher]] = {MODULE_CALL: {}}  # by function and module
         self._stopped = [False]  # a list, which the trace function reads faster than an attribute
         self._own: Any = None  # the function on the thread that started us
         self._after_compiling: list[Callable[[], None]] = []
-        self.watch(torch_private.COMPILE_START, self._pause_while_compiling)
+        self.watch(COMPILE_START, self._pause_while_compiling)
 
     def watch(self, functions: Functions, watcher: Watcher) -> None:
         def on_call(frame: FrameType) -> OnReturn | None:
@@ -55,10 +62,17 @@ class CallTracer:
         for name in functions.names:
             self._watchers.setdefault(name, {}).update(dict.fromkeys(functions.modules, self._protect(on_call)))
 
-    def watch_as_span(self, functions: Functions, kind: Kind, layer_of: Callable[[FrameType], str | None]) -> None:
+    def watch_as_span(self, functions: Functions, span_for: Callable[[FrameType, int], Span]) -> None:
+        """``span_for`` gets the frame and the time of a call. The span is ended when the call returns."""
+
         def on_call(frame: FrameType) -> OnReturn:
-            layer, start = layer_of(frame), now()
-            return lambda frame, result: self.add(Span(start, now(), kind, layer))
+            span = span_for(frame, now())
+
+            def on_return(frame: FrameType, result: Any) -> None:
+                span.end = now()
+                self.add(span)
+
+            return on_return
 
         self.watch(functions, on_call)
 
@@ -119,15 +133,15 @@ class CallTracer:
 
     def _pause_while_compiling(self, frame: FrameType) -> None:
         resume = [self._pause()]
-        cancel = torch_private.on_compile_end(frame, lambda *_: resume.pop()() if resume else None)
+        cancel = on_compile_end(frame, lambda *_: resume.pop()() if resume else None)
         self._after_compiling.append(cancel)
 
     def _new_function(self, *, profile: bool) -> Callable[..., Any]:
         """The function for one thread. It runs at every Python call, so all that it reads is a local name."""
         watchers, stopped, spans = self._watchers, self._stopped, self.spans
         name_of, wrappers = self._layers.name_of, self._layers.wrappers
-        on_model_call, module_call = self._on_model_call, torch_private.MODULE_CALL
-        sequence_nr, uninstall = torch_private.sequence_probe(), sys.setprofile if profile else sys.settrace
+        on_model_call, module_call = self._on_model_call, MODULE_CALL
+        sequence_nr, uninstall = sequence_probe(), sys.setprofile if profile else sys.settrace
         layers: dict[int, tuple[int, int, int]] = {}  # by frame: the module's id, the time and the sequence number
         returns: dict[int, OnReturn] = {}  # by frame
 
@@ -154,8 +168,7 @@ class CallTracer:
             if layer := layers.pop(id(frame), None):
                 module, start, first = layer
                 if len(spans) < MAX_EVENTS:
-                    kind = Kind.WRAPPER if module in wrappers else Kind.MODULE
-                    spans.append(Span(start, now(), kind, name_of[module], first, sequence_nr()))
+                    spans.append(LayerCall(start, now(), name_of[module], first, sequence_nr(), module in wrappers))
             elif then := returns.pop(id(frame), None):
                 then(frame, result)
             return None
@@ -167,7 +180,7 @@ class CallTracer:
                 on_return(frame, event, arg)
 
         for function in (on_call, on_return, on_any_event):
-            torch_private.hide_from_dynamo(function)
+            hide_from_dynamo(function)
             vars(function)["stopped"] = stopped  # marks it as this tracer's
         return on_any_event if profile else on_call
 

@@ -1,4 +1,4 @@
-"""Counter readings. None of them synchronizes, resets anything, or starts a device."""
+"""Counter samples. None of them synchronizes, resets anything, or starts a device."""
 
 import contextlib
 import multiprocessing
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from lightning_memviz.records import HOST
+from lightning_memviz.model.labels import HOST
 
 
 class DeviceCounters(NamedTuple):

@@ -3,10 +3,12 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_memviz.capture import torch_private
+from lightning_memviz.capture.torch_private.dynamo import is_compile_wrapper, is_compiled_function, is_compiled_in_place
+from lightning_memviz.capture.torch_private.fsdp import fsdp1_is_wrapper, is_fsdp2
+from lightning_memviz.capture.torch_private.modules import child_modules, is_wrapper_child
+from lightning_memviz.model.labels import STEP_METHODS
 
 _PARALLEL = (DistributedDataParallel, nn.DataParallel)
-STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class Layers:
@@ -32,37 +34,34 @@ class Layers:
         if not in_compiled and _is_compiled(module, ("forward",) if name else ("forward", *STEP_METHODS)):
             in_compiled = True
             self.compiled.append(name)
-        children = torch_private.children(module)
+        children = child_modules(module)
         if not children:
             return
 
         parallel = isinstance(module, _PARALLEL)
         if isinstance(module, nn.DataParallel):
             self.replicated.append(name)
-        elif parallel or torch_private.fsdp1_is_wrapper(module):
+        elif parallel or fsdp1_is_wrapper(module):
             self.wrappers.add(id(module))
         for key, child in children.items():
             if child is None:
                 continue
-            if (parallel and key == "module") or torch_private.is_wrapper_child(key):
-                path = name
-            else:
-                path = f"{name}.{key}" if name else key
-            self._visit(child, path, in_compiled=in_compiled)
+            named_by_wrapper = (parallel and key == "module") or is_wrapper_child(key)
+            self._visit(child, name if named_by_wrapper else f"{name}.{key}".removeprefix("."), in_compiled=in_compiled)
 
 
 def class_name(module: nn.Module) -> str:
     """As the user wrote it. ``fully_shard`` gives a module a class of its own making, whose last base is the user's."""
     kind = type(module)
-    made_up = torch_private.is_fsdp2(module) and kind.__name__ == f"FSDP{kind.__bases__[-1].__name__}"
+    made_up = is_fsdp2(module) and kind.__name__ == f"FSDP{kind.__bases__[-1].__name__}"
     return (kind.__bases__[-1] if made_up else kind).__name__
 
 
 def _is_compiled(module: nn.Module, methods: tuple[str, ...]) -> bool:
-    if torch_private.is_compile_wrapper(module) or torch_private.is_compiled_in_place(module):
+    if is_compile_wrapper(module) or is_compiled_in_place(module):
         return True
     for method in methods:
         function = module.__dict__.get(method) or getattr(type(module), method, None)
-        if torch_private.is_compiled_function(function):
+        if is_compiled_function(function):
             return True
     return False

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_memviz.report.outputs import Outputs
-from lightning_memviz.store.files import Place
+from lightning_memviz.store.files import FsPath
 
 MAX_ROWS = 10_000  # W&B cuts a table there
 
 
 class Delivery(NamedTuple):
     outputs: Outputs
-    folder: Place | None  # None where it could not be made
+    folder: FsPath | None  # None where it could not be made
     step: int
 
     @property
@@ -30,5 +30,5 @@ class Delivery(NamedTuple):
             yield [Path(self.folder.path, name) for name in files]
             return
         with tempfile.TemporaryDirectory() as scratch:
-            self.outputs.write(Place.of(scratch))
+            self.outputs.write(FsPath.of(scratch))
             yield [Path(scratch, name) for name in files]

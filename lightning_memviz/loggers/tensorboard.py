@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_memviz.loggers import TENSORBOARD_PLUGIN, TENSORBOARD_TAG
 from lightning_memviz.loggers.delivery import Delivery
-from lightning_memviz.units import printable
+from lightning_memviz.model.units import printable
 
 TEXT_ROWS = 50
 _DT_STRING, _BLOB_SEQUENCE = 7, 3

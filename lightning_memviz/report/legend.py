@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_memviz.records import CATEGORIES
+from lightning_memviz.model.labels import CATEGORIES
 
 
 class Entry(NamedTuple):

@@ -5,11 +5,11 @@ from functools import cached_property
 import pandas as pd
 
 from lightning_memviz.analysis import tables
-from lightning_memviz.analysis.findings import diagnose
-from lightning_memviz.analysis.job import Job
+from lightning_memviz.findings import diagnose
+from lightning_memviz.model.job import Job
 from lightning_memviz.report import text
 from lightning_memviz.report.page import report_page
-from lightning_memviz.store.files import Place
+from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import LOG, REPORT
 
 MAX_CSV_BLOCKS = 1_000_000  # all of a large job's rows would be gigabytes, written while its ranks wait
@@ -55,7 +55,7 @@ class Outputs:
         for name, table in self.tables.items():
             if len(table) > rows and worst and "trace" in table:
                 keys = pd.DataFrame({"other": (table["rank"] != worst.rank) | (table["trace"] != worst.trace.index)})
-                keys["host"] = table["device"] != worst.ledger.device
+                keys["host"] = table["device"] != worst.table.device
                 for column in {"at_peak_bytes", "peak_bytes"}.intersection(table.columns):
                     keys["size"] = -table[column]
                 table = table.loc[keys.sort_values(list(keys.columns), kind="stable").index]
@@ -63,7 +63,7 @@ class Outputs:
                 cut[name] = table.tail(rows) if name == "history" else table.head(rows)
         return cut
 
-    def write(self, folder: Place) -> None:
+    def write(self, folder: FsPath) -> None:
         for name, data in self.files.items():
             (folder / name).write(data)
 

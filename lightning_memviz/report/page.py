@@ -12,13 +12,14 @@ from markupsafe import Markup
 
 from lightning_memviz import __version__
 from lightning_memviz.analysis.comparison import Comparison
-from lightning_memviz.analysis.job import Job
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.records import CATEGORIES, NOT_MEASURED, Finding
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import CATEGORIES, NOT_MEASURED
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.units import format_size, layer_label, printable
 from lightning_memviz.report import charts, text, verdicts
 from lightning_memviz.report.legend import LEGEND
 from lightning_memviz.report.page_data import page_data
-from lightning_memviz.units import format_size, layer_label, printable
 
 _MAX_FINDINGS = 30
 _COMPARED_BARS, _COMPARED_ROWS = 14, 500

@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from lightning_memviz.analysis.book import Book, Ints, ints, sums
-from lightning_memviz.analysis.job import Batch, Job, worst_of
-from lightning_memviz.analysis.retention import thin_history
-from lightning_memviz.records import PHASES, Capture
-from lightning_memviz.report.text import headline, place
-from lightning_memviz.units import printable
+from lightning_memviz.model.blocks import Ints, sums, widen
+from lightning_memviz.model.job import Job, TracedBatch, worst_of
+from lightning_memviz.model.labels import PHASES
+from lightning_memviz.model.retention import thin_history
+from lightning_memviz.model.run import Capture
+from lightning_memviz.model.units import printable
+from lightning_memviz.model.view import TableView
+from lightning_memviz.report.text import headline, peak_location
 
 MAX_BATCHES = 48
 MAX_RANKS = 16  # with a tree, a timeline and a history; every rank has its bar
 _ROWS_OF_WORST, _ROWS_OF_THE_REST = 60_000, 50_000
-_MOMENTS_OF_WORST, _MOMENTS = 1200, 400
-_READINGS = 400
+_EVENTS_OF_WORST, _EVENTS = 1200, 400
+_SAMPLES = 400
 
 
 class _Words(dict[str, int]):
@@ -33,7 +35,7 @@ def page_data(job: Job) -> dict[str, Any]:
     batches = _detailed_batches(job, ranks)
     rows = _ROWS_OF_THE_REST // max(len(batches) - 1, 1)
     views = [
-        _view(job, batch, words, *((_ROWS_OF_WORST, _MOMENTS_OF_WORST) if batch is job.worst else (rows, _MOMENTS)))
+        _view(job, batch, words, *((_ROWS_OF_WORST, _EVENTS_OF_WORST) if batch is job.worst else (rows, _EVENTS)))
         for batch in batches
     ]
     return {
@@ -54,44 +56,44 @@ def _detailed_ranks(job: Job) -> set[int]:
     return set(list(dict.fromkeys(wanted))[:MAX_RANKS])
 
 
-def _detailed_batches(job: Job, ranks: set[int]) -> list[Batch]:
+def _detailed_batches(job: Job, ranks: set[int]) -> list[TracedBatch]:
     """The worst of each rank, then of each stage and device, and then the largest of the others."""
     candidates = [batch for batch in job.batches if batch.rank in ranks]
-    groups: dict[tuple[int, str, str], list[Batch]] = {}
+    groups: dict[tuple[int, str, str], list[TracedBatch]] = {}
     for batch in candidates:
-        groups.setdefault((batch.rank, batch.ledger.device, batch.trace.position.stage), []).append(batch)
+        groups.setdefault((batch.rank, batch.table.device, batch.trace.position.stage), []).append(batch)
     wanted = [job.worst, *(batch for batch in job.worst_by_rank if batch.rank in ranks)]
     wanted += [*map(worst_of, groups.values()), *sorted(candidates, key=lambda batch: -batch.held)]
     chosen = set(list(dict.fromkeys(wanted))[:MAX_BATCHES])
     return [batch for batch in candidates if batch in chosen]
 
 
-def _view(job: Job, batch: Batch, words: _Words, most_rows: int, most_moments: int) -> dict[str, Any]:
-    book, sentence = Book(batch.ledger), headline(job, batch)
+def _view(job: Job, batch: TracedBatch, words: _Words, most_rows: int, most_events: int) -> dict[str, Any]:
+    view, sentence = TableView(batch.table), headline(job, batch)
     return {
         **batch.as_dict(),
         "held": batch.held,
         "capacity": batch.capacity,
-        "outside": batch.ledger.outside,
+        "outside": batch.table.outside,
         "sentence": f"{sentence[0].upper()}{sentence[1:]}.",
-        "place": place(batch) if batch.ledger.measured else None,
+        "place": peak_location(batch) if batch.table.measured else None,
         "categories": batch.by_category,
-        "categoryMaxima": book.category_levels.max(axis=1).tolist(),
-        **_tree(batch, book, words, most_rows),
-        "timeline": _timeline(batch, book, words, most_moments) if batch.ledger.measured else None,
+        "categoryMaxima": view.category_totals.max(axis=1).tolist(),
+        **_tree(batch, view, words, most_rows),
+        "timeline": _timeline(batch, view, words, most_events) if batch.table.measured else None,
     }
 
 
-def _tree(batch: Batch, book: Book, words: _Words, most_rows: int) -> dict[str, Any]:
+def _tree(batch: TracedBatch, view: TableView, words: _Words, most_rows: int) -> dict[str, Any]:
     """Nodes with parents first, and their rows. To fit, tensor names go first, and then the smallest layers."""
-    names, parents = _hierarchy(batch.ledger.layers)
+    names, parents = _hierarchy(batch.table.layers)
     index = {name: position for position, name in enumerate(names)}
-    layer = np.array([index[name] for name in batch.ledger.layers])[book.layer]
-    tensor = book.tensor
-    rows = book.rows(batch.moment, layer, tensor)
+    layer = np.array([index[name] for name in batch.table.layers])[view.blocks.layer]
+    tensor = view.blocks.tensor
+    rows = view.rows(batch.peak_event, layer, tensor)
     if len(rows.block) + len(names) > most_rows // 2:
         tensor = np.zeros_like(tensor)
-        rows = book.rows(batch.moment, layer, tensor)
+        rows = view.rows(batch.peak_event, layer, tensor)
 
     weight = sums(layer[rows.block], rows.most + rows.held, len(names))
     for child in range(len(names) - 1, 0, -1):
@@ -103,9 +105,15 @@ def _tree(batch: Batch, book: Book, words: _Words, most_rows: int) -> dict[str, 
 
     node_of, nodes = _fold(names, parents, kept, weight, words)
     node = node_of[layer]
-    rows = book.rows(batch.moment, node, tensor)
-    tensor_words = np.array([words[name] for name in batch.ledger.tensors])
-    columns = (node[rows.block], book.category[rows.block], tensor_words[tensor[rows.block]], rows.held, rows.most)
+    rows = view.rows(batch.peak_event, node, tensor)
+    tensor_words = np.array([words[name] for name in batch.table.tensors])
+    columns = (
+        node[rows.block],
+        view.blocks.category[rows.block],
+        tensor_words[tensor[rows.block]],
+        rows.held,
+        rows.most,
+    )
     compiled = [int(node_of[index[name]]) for name in batch.trace.compiled if name in index and kept[index[name]]]
     return {"nodes": nodes, "rows": np.stack(columns, axis=1).ravel().tolist(), "compiled": compiled}
 
@@ -145,21 +153,21 @@ def _fold(names: list[str], parents: list[int], kept: Any, weight: Ints, words: 
     return node_of, [number for pair in nodes for number in pair]
 
 
-def _timeline(batch: Batch, book: Book, words: _Words, most: int) -> dict[str, Any]:
+def _timeline(batch: TracedBatch, view: TableView, words: _Words, most: int) -> dict[str, Any]:
     """Series are given as differences, which are mostly zero."""
-    moments, layers = book.thinned_moments(most), batch.ledger.layers
+    events, layers = view.thinned_events(most), batch.table.layers
     return {
-        "time": np.diff(ints(batch.ledger.time_us)[moments], prepend=0).tolist(),
-        "phase": book.phase_at[moments].tolist(),
-        "layer": [words[layers[layer]] for layer in book.layer_at[moments]],
-        "series": [np.diff(row, prepend=0).tolist() if row.any() else None for row in book.category_levels[:, moments]],
-        "reserved": None if book.reserved_at is None else np.diff(book.reserved_at[moments], prepend=0).tolist(),
-        "peak": int(np.searchsorted(moments, batch.moment)),
+        "time": np.diff(widen(batch.table.time_us)[events], prepend=0).tolist(),
+        "phase": view.phase_at[events].tolist(),
+        "layer": [words[layers[layer]] for layer in view.layer_at[events]],
+        "series": [np.diff(row, prepend=0).tolist() if row.any() else None for row in view.category_totals[:, events]],
+        "reserved": None if view.reserved_at is None else np.diff(view.reserved_at[events], prepend=0).tolist(),
+        "peak": int(np.searchsorted(events, batch.peak_event)),
     }
 
 
 def _history(capture: Capture) -> list[Any]:
     return [
         (r.batch, r.step, r.stage, r.allocated_bytes, r.reserved_bytes, r.device_used_bytes, r.host_rss_bytes)
-        for r in thin_history(capture.history, _READINGS)
+        for r in thin_history(capture.history, _SAMPLES)
     ]

@@ -6,10 +6,12 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from lightning_memviz.analysis.book import Book, sums
-from lightning_memviz.analysis.job import Batch, Job
-from lightning_memviz.records import CATEGORIES, HOST, NOT_MEASURED, Finding
-from lightning_memviz.units import format_ranks, format_share, format_size, layer_label, printable
+from lightning_memviz.model.blocks import sums
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import CATEGORIES, HOST, NOT_MEASURED
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.units import format_ranks, format_share, format_size, layer_label, printable
+from lightning_memviz.model.view import TableView
 
 _BAR = 24
 _CATEGORIES_SHOWN, _LAYERS_SHOWN, _FINDINGS_SHOWN = 5, 4, 3
@@ -36,20 +38,20 @@ def as_bytes(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def headline(job: Job, batch: Batch) -> str:
+def headline(job: Job, batch: TracedBatch) -> str:
     """The answer in a sentence, without its capital."""
-    position, device = batch.trace.position, printable(batch.ledger.device)
+    position, device = batch.trace.position, printable(batch.table.device)
     rank = f"rank {batch.rank}, " if job.world_size > 1 else ""
     when = f"{rank}{printable(position.stage)} step {position.step}"
     when += " (cuDNN's warm-up)" if batch.trace.warmup else ""
     if batch.peak is None:
-        return f"the peak on {device} was not measured; the census found {format_size(batch.held)} ({when})"
-    whole = "host memory" if batch.ledger.device == HOST else "the device"
+        return f"the peak on {device} was not measured; a tensor scan found {format_size(batch.held)} ({when})"
+    whole = "host memory" if batch.table.device == HOST else "the device"
     share = f" ({format_share(batch.peak, batch.capacity)} of {whole})" if batch.capacity else ""
-    return f"peak {format_size(batch.peak)} on {device}{share} at {when}, {place(batch)}"
+    return f"peak {format_size(batch.peak)} on {device}{share} at {when}, {peak_location(batch)}"
 
 
-def place(batch: Batch) -> str:
+def peak_location(batch: TracedBatch) -> str:
     layer = f" of {printable(batch.peak_layer)}" if batch.peak_layer else ""
     return f"in {batch.peak_phase}{layer}" if batch.peak_phase != "other" else "outside forward, backward and optimizer"
 
@@ -87,7 +89,7 @@ def log(job: Job, findings: Sequence[Finding]) -> str:
         lines = job.worst.tree().to_text().splitlines()
         if len(lines) > _LOG_TREE_LINES:
             lines[_LOG_TREE_LINES:] = [f"...and {len(lines) - _LOG_TREE_LINES:,} more layers, in layers.csv"]
-        sections.append("\n".join(["At the peak:" if job.worst.ledger.measured else "By census:", *lines]))
+        sections.append("\n".join(["At the peak:" if job.worst.table.measured else "From the tensor scans:", *lines]))
     for capture in job.captures:
         for point in capture.points:
             title = f"Point '{printable(point.label)}' (rank {capture.rank}, step {point.step}):"
@@ -105,17 +107,21 @@ def condense(findings: Sequence[Finding]) -> list[Remark]:
     return [Remark(group[0], format_ranks(on) if on else "") for group, on in zip(groups.values(), ranks, strict=True)]
 
 
-def largest_layers(batch: Batch, count: int) -> list[tuple[str, int, str]]:
+def largest_layers(batch: TracedBatch, count: int) -> list[tuple[str, int, str]]:
     """By their own bytes at the peak, each with its main category."""
-    book, layers, width = Book(batch.ledger), batch.ledger.layers, len(CATEGORIES)
-    held = sums(book.layer * width + book.category, book.size * book.alive(batch.moment), len(layers) * width)
+    view, layers, width = TableView(batch.table), batch.table.layers, len(CATEGORIES)
+    held = sums(
+        view.blocks.layer * width + view.blocks.category,
+        view.blocks.size * view.blocks.alive(batch.peak_event),
+        len(layers) * width,
+    )
     held = held.reshape(-1, width)
     totals = held.sum(axis=1)
     order = np.argsort(-totals, kind="stable")[:count]
     return [(layers[i], int(totals[i]), CATEGORIES[held[i].argmax()]) for i in order.tolist() if totals[i]]
 
 
-def layer_lines(batch: Batch, count: int) -> list[str]:
+def layer_lines(batch: TracedBatch, count: int) -> list[str]:
     rows = [(printable(layer_label(name)), size, main) for name, size, main in largest_layers(batch, count)]
     width = max((len(name) for name, _, _ in rows), default=0)
     return [
@@ -124,7 +130,7 @@ def layer_lines(batch: Batch, count: int) -> list[str]:
     ]
 
 
-def _categories(batch: Batch) -> list[str]:
+def _categories(batch: TracedBatch) -> list[str]:
     rows = sorted(((n, s) for n, s in zip(CATEGORIES, batch.by_category, strict=True) if s), key=lambda row: -row[1])
     if len(rows) > _CATEGORIES_SHOWN + 1:
         rest = rows[_CATEGORIES_SHOWN:]
@@ -137,8 +143,8 @@ def _categories(batch: Batch) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _reserved(batch: Batch) -> list[str]:
-    reserved, outside = batch.ledger.peak_reserved, batch.ledger.outside
+def _reserved(batch: TracedBatch) -> list[str]:
+    reserved, outside = batch.table.peak_reserved, batch.table.outside
     if reserved is None:
         return []
     share = f" ({format_share(reserved, batch.capacity)} of the device)" if batch.capacity else ""

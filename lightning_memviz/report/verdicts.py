@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from lightning_memviz.analysis.comparison import Comparison, Difference
-from lightning_memviz.analysis.forecasting import Forecast
-from lightning_memviz.analysis.job import Batch, Job
-from lightning_memviz.report.text import headline, layer_lines, place
-from lightning_memviz.units import format_size, layer_label, printable
+from lightning_memviz.analysis.forecast import Forecast
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.units import format_size, layer_label, printable
+from lightning_memviz.report.text import headline, layer_lines, peak_location
 
 _ROWS = 12
 
@@ -23,7 +23,7 @@ def change(compared: Comparison) -> str:
 def movement(compared: Comparison) -> str:
     if not compared.peak_moved:
         return f"It stays in {compared.a.peak_phase}."
-    return f"It moved to another phase: it was {place(compared.a)}, and is now {place(compared.b)}."
+    return f"It moved to another phase: it was {peak_location(compared.a)}, and is now {peak_location(compared.b)}."
 
 
 def comparison(compared: Comparison) -> str:
@@ -47,7 +47,7 @@ def forecast(predicted: Forecast, sizes: Sequence[int], budget: int | None, larg
     return "\n".join(lines + predicted.notes)
 
 
-def check(job: Job, worst: Batch, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:
+def check(job: Job, worst: TracedBatch, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:
     if ran_out:
         return "FAILED: the run ran out of memory. `lightning-memviz summary` has the post-mortem."
     if worst.held <= limit:

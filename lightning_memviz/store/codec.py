@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.records import Capture
+from lightning_memviz.model.run import Capture
 from lightning_memviz.store.fields import require
 from lightning_memviz.store.files import UNKNOWN_FORMAT, parse_document
 from lightning_memviz.store.migrations import MIGRATIONS
@@ -27,7 +27,7 @@ def decode(data: bytes) -> Capture:
 
 
 def from_document(document: Any) -> Capture:
-    """Checks the shape and types of parsed JSON. ``analysis.integrity`` checks what the columns hold."""
+    """Checks the shape and types of parsed JSON. ``integrity`` checks what the columns hold."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise MemvizError(UNKNOWN_FORMAT)
     version: Any = document.get("version")

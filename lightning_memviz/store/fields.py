@@ -4,12 +4,13 @@ import base64
 import binascii
 import sys
 import weakref
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.records import MAX_NUMBER, TYPECODES, Column
+from lightning_memviz.model.blocks import MAX_NUMBER, Column
 
 # The ranks of a job record mostly the same columns, and a thousand ranks are held at once. Equal columns are shared.
 _columns: weakref.WeakValueDictionary[int, Column] = weakref.WeakValueDictionary()
@@ -65,17 +66,24 @@ class PackedColumn:
     """Unsigned little-endian integers, as base64."""
 
     def encode(self, value: Column) -> dict[str, Any]:
-        return {"width": value.itemsize, "base64": base64.b64encode(_little_endian(value)).decode()}
+        return {"width": value.itemsize, "base64": base64.b64encode(value.astype(f"<u{value.itemsize}").data).decode()}
 
     def decode(self, value: Any, key: str) -> Column:
-        require(type(value) is dict and type(value.get("width")) is int and value["width"] in TYPECODES, key)
+        require(type(value) is dict and type(value.get("width")) is int and value["width"] in (1, 2, 4, 8), key)
         try:
             raw = binascii.a2b_base64(value.get("base64"))
-            column = _little_endian(array(TYPECODES[value["width"]], raw))
+            column = np.frombuffer(raw, f"<u{value['width']}")
         except (TypeError, ValueError):
             require(False, key)
         known = _columns.setdefault(hash(raw), column)
-        return known if known == column else column
+        return known if known.base == raw and known.dtype == column.dtype else column
+
+
+class SparseColumn(PackedColumn):
+    """A column that is left empty when all of it is zero."""
+
+    def encode(self, value: Column) -> dict[str, Any]:
+        return super().encode(value if value.any() else value[:0])
 
 
 class Record:
@@ -119,10 +127,3 @@ class Rows:
         for field, column in zip(self._attributes.values(), zip(*value, strict=True), strict=False):
             field.check_all(column, key)
         return [self._make(**dict(zip(self._attributes, row, strict=True))) for row in value]
-
-
-def _little_endian(values: Column) -> Column:
-    if sys.byteorder == "big":
-        values = values[:]
-        values.byteswap()
-    return values

@@ -16,7 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.units import GIB, MIB, format_size
+from lightning_memviz.model.units import GIB, MIB, format_size
 
 MAX_UNPACKED_BYTES = GIB
 UNKNOWN_FORMAT = "not a memviz capture, a torch.profiler trace or a CUDA memory snapshot"
@@ -24,14 +24,14 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
-class Place:
-    """A path on a file system."""
+class FsPath:
+    """A path on any file system that fsspec knows."""
 
     fs: Any
     path: str
 
     @classmethod
-    def of(cls, location: str | os.PathLike[str]) -> "Place":
+    def of(cls, location: str | os.PathLike[str]) -> "FsPath":
         text = os.fspath(location)
         if "://" not in text:  # fsspec would read "::" in a local name as a chain of URLs
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/"))
@@ -45,15 +45,15 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Place":
-        return Place(self.fs, posixpath.dirname(self.path))
+    def parent(self) -> "FsPath":
+        return FsPath(self.fs, posixpath.dirname(self.path))
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(self.fs, posixpath.join(self.path, name))
+    def __truediv__(self, name: str) -> "FsPath":
+        return FsPath(self.fs, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
         return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
@@ -64,12 +64,12 @@ class Place:
     def exists(self) -> bool:
         return bool(self.fs.exists(self.path))
 
-    def entries(self) -> list["Place"]:
+    def entries(self) -> list["FsPath"]:
         self.fs.invalidate_cache(self.path)
         if not self.is_folder():
             return []
         paths = (path.rstrip("/") for path in self.fs.ls(self.path, detail=False))
-        return [Place(self.fs, path) for path in sorted(paths) if path != self.path]
+        return [FsPath(self.fs, path) for path in sorted(paths) if path != self.path]
 
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.path))
@@ -108,15 +108,15 @@ class Place:
             self.fs.rm(self.path, recursive=self.is_folder())
 
 
-def read_document(place: Place) -> Any:
+def read_document(path: FsPath) -> Any:
     """The JSON or the pickled plain data in a file, gzipped or not."""
     try:
-        with place.fs.open(place.path, "rb") as file:
+        with path.fs.open(path.path, "rb") as file:
             return parse_document(file)
     except OSError as error:
-        raise MemvizError(f"{place}: {error.strerror or 'cannot be read'}") from error
+        raise MemvizError(f"{path}: {error.strerror or 'cannot be read'}") from error
     except MemvizError as error:
-        raise MemvizError(f"{place}: {error}") from error
+        raise MemvizError(f"{path}: {error}") from error
 
 
 def parse_document(file: IO[bytes]) -> Any:

@@ -5,9 +5,9 @@ import itertools
 import re
 from typing import NamedTuple
 
-from lightning_memviz.records import Capture, Trace
+from lightning_memviz.model.run import Capture, Trace
 from lightning_memviz.store.codec import encode
-from lightning_memviz.store.files import Place
+from lightning_memviz.store.files import FsPath
 
 MARKER = ".memviz-run"
 REPORT = "report.html"
@@ -19,14 +19,14 @@ _OUTPUTS = {MARKER, REPORT, LOG, *(f"{table}.csv" for table in TABLES)}
 
 
 class Claim(NamedTuple):
-    folder: Place
+    folder: FsPath
     shared: bool  # whether rank 0 sees this folder too
 
 
-def claim(base: Place, run_id: str, rank: int) -> Claim:
+def claim(base: FsPath, run_id: str, rank: int) -> Claim:
     """The first of ``base``, ``base-1``, ``base-2``... that is this run's already, or that holds no run's files."""
     for number in itertools.count():
-        folder = Place(base.fs, f"{base.path}-{number}") if number else base
+        folder = FsPath(base.fs, f"{base.path}-{number}") if number else base
         marker = folder / MARKER
         if not any(entry.name in _OUTPUTS or RANK_ENTRY.fullmatch(entry.name) for entry in folder.entries()):
             try:
@@ -41,14 +41,14 @@ def claim(base: Place, run_id: str, rank: int) -> Claim:
     raise AssertionError("unreachable")
 
 
-def capture_file(folder: Place, rank: int) -> Place:
+def capture_file(folder: FsPath, rank: int) -> FsPath:
     return folder / f"rank{rank}.memviz.json.gz"
 
 
 class RankFiles:
     """One rank's capture: a whole file, and the small parts saved since that was last written."""
 
-    def __init__(self, folder: Place, rank: int) -> None:
+    def __init__(self, folder: FsPath, rank: int) -> None:
         self._whole = capture_file(folder, rank)
         self._parts = folder / f"rank{rank}.parts"
 
@@ -65,5 +65,5 @@ class RankFiles:
         self._whole.write(encoded)
         self._parts.remove()
 
-    def _part(self, trace: Trace) -> Place:
+    def _part(self, trace: Trace) -> FsPath:
         return self._parts / f"trace{trace.index:06d}.json.gz"

@@ -7,21 +7,24 @@ Document = dict[str, Any]
 
 
 def _from_version_1(document: Document) -> None:
-    renamed = {
-        "born": "allocated_at",
-        "died": "freed_at",
-        "unsharded": "unsharded_size",
-        "stretch_start": "segment_start",
-        "stretch_phase": "segment_phase",
-        "stretch_layer": "segment_layer",
-        "peak_reserved": "peak_reserved_bytes",
-    }
-    empty = {"width": 1, "base64": ""}
-    added = {"rounding": empty, "reserved_from": empty, "reserved_bytes": empty, "outside_bytes": None}
-    document["setup"]["expandable_segments"] = False
+    document["setup"].update(expandable_segments=False, private_pool_bytes=0)
     for trace in document["traces"]:
-        tables = ({renamed.get(key, key): value for key, value in table.items()} for table in trace.pop("ledgers"))
-        trace.update(block_tables=[table | added for table in tables], warmup=False)
+        trace.update(block_tables=[_table_from_version_1(table) for table in trace["ledgers"]], warmup=False)
+
+
+def _table_from_version_1(old: Document) -> Document:
+    empty = {"width": 1, "base64": ""}
+    blocks = {key: old[key] for key in ("size", "layer", "category", "tensor")}
+    blocks.update(allocated_at=old["born"], freed_at=old["died"], unsharded_size=old["unsharded"], rounding=empty)
+    return {
+        **{key: old[key] for key in ("device", "measured", "layers", "tensors", "time_us")},
+        "blocks": blocks,
+        "phases": {key: old[f"stretch_{key}"] for key in ("start", "phase", "layer")},
+        "reserved": {"start": empty, "bytes": empty},
+        "peak_reserved_bytes": old.get("peak_reserved"),
+        "outside_bytes": None,
+        "failed_at": old.get("failed_at"),
+    }
 
 
 # Each changes a document in place, from its version to the next.

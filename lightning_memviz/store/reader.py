@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.records import NOT_MEASURED, Capture, Finding
+from lightning_memviz.model.labels import NOT_MEASURED
+from lightning_memviz.model.run import Capture, Finding
+from lightning_memviz.store import integrity
 from lightning_memviz.store.codec import from_document
-from lightning_memviz.store.files import Place, read_document
+from lightning_memviz.store.files import FsPath, read_document
 from lightning_memviz.store.folder import MARKER, RANK_ENTRY
 
 MAX_SEARCH_DEPTH = 4
 
 
-def newest_run(parent: Place) -> Place | None:
+def newest_run(parent: FsPath) -> FsPath | None:
     """``parent`` if it holds a run, else the run below it that started last."""
     runs = list(_runs(parent, MAX_SEARCH_DEPTH))
     if len(runs) < 2:
@@ -21,53 +23,51 @@ def newest_run(parent: Place) -> Place | None:
     return max(runs, key=_started)
 
 
-def read_run(
-    folder: Place, check: Callable[[Capture], None], skip: Container[int] = ()
-) -> tuple[list[Capture], list[Finding]]:
+def read_run(folder: FsPath, skip: Container[int] = ()) -> tuple[list[Capture], list[Finding]]:
     """Each rank's capture, and a finding for each file that could not be read."""
-    pieces: dict[int, list[Capture]] = defaultdict(list)
+    parts: dict[int, list[Capture]] = defaultdict(list)
     problems = []
     for rank, file in _capture_files(folder):
         if rank in skip:
             continue
         try:
-            capture = read_capture(file, check)
+            capture = read_capture(file)
         except MemvizError as error:
             message = f"A file of rank {rank} was left out. {error}"
             problems.append(Finding(NOT_MEASURED, rank, f"rank {rank}", None, message))
         else:
-            pieces[capture.rank].append(capture)
-    if len({piece.run_id for group in pieces.values() for piece in group}) > 1:
+            parts[capture.rank].append(capture)
+    if len({part.run_id for group in parts.values() for part in group}) > 1:
         raise MemvizError(f"{folder}: holds captures from different runs")
-    return [_join(pieces[rank]) for rank in sorted(pieces)], problems
+    return [_join(parts[rank]) for rank in sorted(parts)], problems
 
 
-def read_capture(file: Place, check: Callable[[Capture], None]) -> Capture:
+def read_capture(file: FsPath) -> Capture:
     document = read_document(file)
     try:
-        check(capture := from_document(document))
+        integrity.check(capture := from_document(document))
     except MemvizError as error:
         raise MemvizError(f"{file}: {error}") from error
     return capture
 
 
-def _join(pieces: list[Capture]) -> Capture:
-    pieces.sort(key=lambda piece: piece.revision)
-    traces = {trace.index: trace for piece in pieces for trace in piece.traces}
-    history = next((piece.history for piece in reversed(pieces) if piece.history), [])
-    points = next((piece.points for piece in reversed(pieces) if piece.points), [])
+def _join(parts: list[Capture]) -> Capture:
+    parts.sort(key=lambda part: part.revision)
+    traces = {trace.index: trace for part in parts for trace in part.traces}
+    history = next((part.history for part in reversed(parts) if part.history), [])
+    points = next((part.points for part in reversed(parts) if part.points), [])
     in_order = [traces[index] for index in sorted(traces)]
-    return dataclasses.replace(pieces[-1], traces=in_order, history=history, points=points)
+    return dataclasses.replace(parts[-1], traces=in_order, history=history, points=points)
 
 
-def _capture_files(folder: Place) -> Iterator[tuple[int, Place]]:
+def _capture_files(folder: FsPath) -> Iterator[tuple[int, FsPath]]:
     for entry in folder.entries():
         if match := RANK_ENTRY.fullmatch(entry.name):
             files = entry.entries() if entry.name.endswith(".parts") else [entry]
             yield from ((int(match[1]), file) for file in files if not file.name.startswith("."))
 
 
-def _runs(folder: Place, depth: int) -> Iterator[Place]:
+def _runs(folder: FsPath, depth: int) -> Iterator[FsPath]:
     try:
         entries = folder.entries()
     except PermissionError:
@@ -80,7 +80,7 @@ def _runs(folder: Place, depth: int) -> Iterator[Place]:
                 yield from _runs(entry, depth - 1)
 
 
-def _started(folder: Place) -> str:
+def _started(folder: FsPath) -> str:
     """Run ids begin with the start time, which survives copying as the times of files do not."""
     marker = folder / MARKER
     if marker.exists():

@@ -3,31 +3,53 @@
 The keys belong to the file. An attribute can be renamed freely, but a change to a key needs a migration.
 """
 
-from lightning_memviz.records import Capture, Finding, Ledger, Point, Position, Reading, Setup, Trace
-from lightning_memviz.store.fields import FLAG, INTEGER, NUMBER, TEXT, ListOf, PackedColumn, Record, Rows, Texts
+import numpy as np
+
+from lightning_memviz.model.blocks import Blocks, BlockTable, Column, PhaseSegments, ReservedSteps
+from lightning_memviz.model.run import Capture, Finding, Point, Position, Sample, Setup, Trace
+from lightning_memviz.store.fields import (
+    FLAG,
+    INTEGER,
+    NUMBER,
+    TEXT,
+    ListOf,
+    PackedColumn,
+    Record,
+    Rows,
+    SparseColumn,
+    Texts,
+)
 
 _TEXTS, _COLUMN, _OPTIONAL_INTEGER = Texts(), PackedColumn(), INTEGER.or_null()
 
+
+def _blocks(rounding: Column, **columns: Column) -> Blocks:
+    return Blocks(rounding=rounding if len(rounding) else np.broadcast_to(np.uint8(0), len(columns["size"])), **columns)
+
+
+_BLOCKS = Record(
+    _blocks,
+    size=("size", _COLUMN),
+    allocated_at=("allocated_at", _COLUMN),
+    freed_at=("freed_at", _COLUMN),
+    layer=("layer", _COLUMN),
+    category=("category", _COLUMN),
+    tensor=("tensor", _COLUMN),
+    unsharded_size=("unsharded_size", _COLUMN),
+    rounding=("rounding", SparseColumn()),
+)
+_PHASES = Record(PhaseSegments, start=("start", _COLUMN), phase=("phase", _COLUMN), layer=("layer", _COLUMN))
+_RESERVED = Record(ReservedSteps, start=("start", _COLUMN), bytes=("size", _COLUMN))
 _BLOCK_TABLE = Record(
-    Ledger,
+    BlockTable,
     device=("device", TEXT),
     measured=("measured", FLAG),
     layers=("layers", _TEXTS),
     tensors=("tensors", _TEXTS),
-    size=("size", _COLUMN),
-    allocated_at=("born", _COLUMN),
-    freed_at=("died", _COLUMN),
-    layer=("layer", _COLUMN),
-    category=("category", _COLUMN),
-    tensor=("tensor", _COLUMN),
-    unsharded_size=("unsharded", _COLUMN),
-    rounding=("rounding", _COLUMN),
+    blocks=("blocks", _BLOCKS),
     time_us=("time_us", _COLUMN),
-    segment_start=("stretch_start", _COLUMN),
-    segment_phase=("stretch_phase", _COLUMN),
-    segment_layer=("stretch_layer", _COLUMN),
-    reserved_from=("reserved_from", _COLUMN),
-    reserved_bytes=("reserved", _COLUMN),
+    phases=("phases", _PHASES),
+    reserved=("reserved", _RESERVED),
     peak_reserved_bytes=("peak_reserved", _OPTIONAL_INTEGER),
     outside_bytes=("outside", _OPTIONAL_INTEGER),
     failed_at=("failed_at", _OPTIONAL_INTEGER),
@@ -45,13 +67,13 @@ _TRACE = Record(
     Trace,
     index=("index", INTEGER),
     position=("position", _POSITION),
-    block_tables=("ledgers", ListOf(_BLOCK_TABLE)),
+    block_tables=("tables", ListOf(_BLOCK_TABLE)),
     compiled=("compiled", _TEXTS),
     complete=("complete", FLAG),
     warmup=("warmup", FLAG),
 )
 _HISTORY = Rows(
-    Reading,
+    Sample,
     stage=TEXT,
     step=INTEGER,
     batch=INTEGER,
@@ -84,6 +106,7 @@ _SETUP = Record(
     ddp_copies_gradients=("ddp_copies_gradients", FLAG),
     fsdp_units=("fsdp_units", _TEXTS),
     expandable_segments=("expandable_segments", FLAG),
+    private_pool_bytes=("private_pool_bytes", INTEGER),
 )
 CAPTURE = Record(
     Capture,

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memviz import MemoryVizCallback, MemvizError, forecast, load
-from lightning_memviz.units import format_size
+from lightning_memviz.model.units import format_size
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:lightning_memviz")]
 
@@ -93,6 +93,26 @@ def test_a_caught_error_frees_the_failed_calls_tensors_at_once(trace_steps):
     assert changes == [-4 * MIB] * 4
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_failure_that_ends_the_run_is_explained_and_not_an_earlier_one(wrapped):
+    """cuBLAS cannot be made to fail on demand, so its error is raised here."""
+
+    class FailsLater(Recovers):
+        def on_after_backward(self):
+            held = torch.empty(500 * MIB, dtype=torch.uint8, device=GPU)
+            try:
+                raise RuntimeError(f"CUDA error: CUBLAS_STATUS_ALLOC_FAILED on {held.device}")
+            except RuntimeError:
+                if wrapped:
+                    raise KeyError("the batch is too large")  # noqa: B904
+                raise
+
+    with pytest.raises(KeyError if wrapped else RuntimeError):
+        on_gpu(FailsLater())
+    (oom,) = findings(load("memviz"), "oom")
+    assert "activations 500." in oom.message
+
+
 def test_the_tuners_failures_are_not_the_runs():
     class Tunable(Lit):
         batch_size, validation_step = 2, None
@@ -167,6 +187,13 @@ def test_a_large_lasting_gap_is_fragmentation(python):
 def test_the_cache_of_an_earlier_peak_is_no_fragmentation():
     torch.empty(1000 * MIB, dtype=torch.uint8, device=GPU)
     assert on_gpu(log_every_n_steps=1).profile.findings.empty
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch's MemPool is not complete")
+def test_a_private_pool_is_no_fragmentation(python):
+    python(cuda_jobs.__file__, "pooled", succeeds=False)
+    (oom,) = load("out").findings.itertuples()
+    assert oom.code == "oom" and "not to blame" in oom.message
 
 
 def test_a_leak_and_the_counters():

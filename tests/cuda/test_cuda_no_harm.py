@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from cuda_helpers import GPU, ONE_GPU, STANDIN, exact_run, needs_gpu, needs_standin, on_device, on_gpu
-from helpers import MIB, Lit, Stack, data, findings, no_trace_of_us, trainer
+from helpers import MIB, Lit, Stack, data, findings, mlp, no_trace_of_us, trainer
 from lightning.pytorch.profilers import PyTorchProfiler
 from test_no_harm import DoubleBackward, outcome, same
 from torch._dynamo.testing import CompileCounter
@@ -90,6 +90,7 @@ def test_compiled_code_is_exact_and_compiled_once():
     assert counter.frame_count == 2  # the first block's input needs no gradient
 
 
+@pytest.mark.skipif(bool(STANDIN) and torch.__version__ < "2.6", reason="this Triton cannot link to the stand-in")
 def test_inductor():
     torch.compiler.reset()
     profile = exact_run(Lit(torch.compile(Stack(2))), data(32, 64))
@@ -201,10 +202,22 @@ def test_a_snapshot_file_has_the_same_peaks(stacks):
     assert profile.batches[["start_bytes", "peak_bytes", "end_bytes", "peak_reserved_bytes"]].values.tolist() == [
         [start, torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated(), torch.cuda.max_memory_reserved()]
     ]
-    phases = profile.timeline.phase
+    phases = profile.timeline.phase[lambda phase: phase != "other"]
     assert list(phases[phases != phases.shift()]) == (
         ["forward", "backward", "optimizer"] * 2 if stacks else ["forward"]
     )
+
+
+def test_a_snapshot_of_a_whole_fit_does_not_take_the_models_state_for_activations():
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    _record_memory_history(stacks="python")
+    trainer(**ONE_GPU).fit(Lit(mlp(2048, 2048, 2048)), data(2048))
+    torch.cuda.memory._dump_snapshot("snapshot.pickle")
+    categories = load("snapshot.pickle").tree().categories
+    weights = 2 * 2048 * 2048 * 4  # at the peak, Adam's update also has one scratch copy of them
+    assert categories["other"] >= before + 4 * weights and categories.get("activations", 0) < MIB
+    assert weights <= categories["temporaries"] < weights + MIB
 
 
 def test_a_snapshot_without_history_or_after_a_failure():

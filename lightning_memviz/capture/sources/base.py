@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.clock import Clock
-from lightning_memviz.events import MAX_EVENTS, Allocations
+from lightning_memviz.capture.torch_private import SUPPORTED
+from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
 
 
 class NotRecorded(Exception):
@@ -32,7 +32,7 @@ class EventSource(ABC):
         """Leave the process as it was before. It may be called at any point, and again."""
 
     @abstractmethod
-    def read(self) -> dict[str, Allocations]:
+    def read(self) -> dict[str, DeviceEvents]:
         """Stop, and give the events of each device that was measured."""
 
 
@@ -47,6 +47,5 @@ def private_api() -> Iterator[None]:
         yield
     except (AttributeError, KeyError, TypeError, RuntimeError) as error:
         raise Unsupported(
-            f"torch {torch.__version__} did not work as expected ({error!r}); "
-            f"torch {torch_private.SUPPORTED} are supported"
+            f"torch {torch.__version__} did not work as expected ({error!r}); torch {SUPPORTED} are supported"
         ) from error

@@ -7,11 +7,19 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.clock import Clock
 from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, too_many_events
-from lightning_memviz.events import MAX_EVENTS, Allocations
-from lightning_memviz.records import HOST
+from lightning_memviz.capture.torch_private.profiler import (
+    cpp_log_level,
+    profiler_is_recording,
+    python_profiler_is_recording,
+    read_host_events,
+    scheduled_profiler_is_waiting,
+    start_profiler,
+    stop_profiler,
+)
+from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
+from lightning_memviz.model.labels import HOST
 
 
 class CpuProfiler(EventSource):
@@ -30,16 +38,16 @@ class CpuProfiler(EventSource):
         with private_api():
             if (
                 CpuProfiler.running
-                or torch_private.profiler_is_recording()
-                or torch_private.python_profiler_is_recording()
-                or torch_private.scheduled_profiler_is_waiting()
+                or profiler_is_recording()
+                or python_profiler_is_recording()
+                or scheduled_profiler_is_waiting()
             ):
                 raise NotRecorded("another profiler was in use, and torch allows one at a time")
-            torch_private.start_profiler()
+            start_profiler()
         CpuProfiler.running = self
         # torch warns of frees of blocks that are older than the session, which the tensor scan covers. When the
         # session stops, it also warns that Kineto kept no copy of the events.
-        level = torch_private.cpp_log_level()
+        level = cpp_log_level()
         self._log_level = level.value
         if level.value == 1:
             level.value = 2
@@ -52,24 +60,24 @@ class CpuProfiler(EventSource):
         self.clock.calibrate()
         try:
             with private_api():
-                if not torch_private.profiler_is_recording() or torch_private.python_profiler_is_recording():
+                if not profiler_is_recording() or python_profiler_is_recording():
                     raise NotRecorded("another profiler was started in mid-batch, and took over")
-                self._results.append(torch_private.stop_profiler())
+                self._results.append(stop_profiler())
         except NotRecorded as reason:
             self._lost = reason.with_traceback(None)
         finally:
-            torch_private.cpp_log_level().value = self._log_level
+            cpp_log_level().value = self._log_level
 
     @override
-    def read(self) -> dict[str, Allocations]:
+    def read(self) -> dict[str, DeviceEvents]:
         self.stop()
         if self._lost:
             raise self._lost
-        events = Allocations()
+        events = DeviceEvents()
         with private_api():
             for result in self._results:
-                torch_private.read_host_events(result, events)
-        if len(events.time) > MAX_EVENTS:
+                read_host_events(result, events)
+        if len(events.events) > MAX_EVENTS:
             raise too_many_events()
         return {HOST: events}
 

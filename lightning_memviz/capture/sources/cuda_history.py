@@ -5,12 +5,22 @@ from types import FrameType
 import torch
 from typing_extensions import override
 
-from lightning_memviz import allocator_history
-from lightning_memviz.capture import counters, torch_private
+from lightning_memviz.capture import counters
 from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.clock import Clock, now
 from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, too_many_events
-from lightning_memviz.events import MAX_EVENTS, Allocations
+from lightning_memviz.capture.torch_private.allocator import (
+    GRAPH_REPLAY,
+    RECORD_HISTORY,
+    blas_workspace_sizes,
+    current_segments,
+    history_is_on,
+    start_history,
+    stop_history,
+    take_snapshot,
+)
+from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
+from lightning_memviz.replay import allocator_history
 
 # The allocator scales its times along a line from the loading of torch to the snapshot. This is the nearest to that.
 _SINCE_IMPORT = Clock()
@@ -22,23 +32,23 @@ class CudaHistory(EventSource):
     clock = _SINCE_IMPORT
 
     def __init__(self, device: torch.device, calls: CallTracer) -> None:
-        self._device = device
+        self._device, self._calls = device, calls
         self._is_ours = self._replays_graphs = False
         self._users_since: int | None = None  # where this batch begins in a history that the user had started
-        calls.watch(torch_private.RECORD_HISTORY, self._leave_to_user)
-        calls.watch(torch_private.GRAPH_REPLAY, self._note_replay)
+        calls.watch(RECORD_HISTORY, self._leave_to_user)
+        calls.watch(GRAPH_REPLAY, self._note_replay)
 
     @override
     def start(self) -> None:
         with private_api():
             if (backend := torch.cuda.get_allocator_backend()) != "native":
                 raise NotRecorded(f"the allocator of {self._device}, {backend}, reports no events")
-            self._first_sizes = allocator_history.block_sizes(torch_private.snapshot())
-            if torch_private.history_is_on():
+            self._first_sizes = allocator_history.block_sizes(current_segments())
+            if history_is_on():
                 self._users_since = now()
             else:
                 self._is_ours = True
-                torch_private.start_history(MAX_EVENTS)
+                start_history(MAX_EVENTS)
             self._counts_at_start = counters.event_counts(self._device)
 
     @override
@@ -46,15 +56,15 @@ class CudaHistory(EventSource):
         self.clock.calibrate()
         if self._is_ours:
             self._is_ours = False
-            torch_private.stop_history()
+            stop_history()
 
     @override
-    def read(self) -> dict[str, Allocations]:
+    def read(self) -> dict[str, DeviceEvents]:
         if self._replays_graphs:
             raise NotRecorded("the batch replays a CUDA graph, whose allocations make no events")
         with private_api():
             counts = counters.event_counts(self._device)
-            snapshot = torch_private.snapshot()
+            snapshot = take_snapshot()
             was_ours = self._is_ours
             self.stop()
             if was_ours and max(map(len, snapshot["device_traces"])) >= MAX_EVENTS:
@@ -63,24 +73,26 @@ class CudaHistory(EventSource):
             devices = allocator_history.read_devices(snapshot, since_us, self._first_sizes)
             self._find_workspaces(snapshot, devices)
 
-        # The allocator's counters tell whether the history has all of the batch.
-        sizes = devices.setdefault(str(self._device), Allocations(initial={})).size
-        allocations, allocated_bytes = sum(size > 0 for size in sizes), sum(size for size in sizes if size > 0)
-        before = self._counts_at_start
-        if (
-            allocations < counts.allocations - before.allocations
-            or len(sizes) - allocations < counts.frees - before.frees
-        ):
+        recorded = devices.setdefault(str(self._device), DeviceEvents(initial={}))
+        if self._calls.was_displaced and recorded.private_pool_bytes:
+            raise NotRecorded("the batch may replay a CUDA graph, whose allocations make no events")
+        self._check_against(counts, recorded)
+        return devices
+
+    def _check_against(self, counts: counters.EventCounts, recorded: DeviceEvents) -> None:
+        """The allocator's counters tell whether the history has all of the batch."""
+        before, sizes = self._counts_at_start, [event.size for event in recorded.events if event.size > 0]
+        frees = len(recorded.events) - len(sizes)
+        if len(sizes) < counts.allocations - before.allocations or frees < counts.frees - before.frees:
             raise NotRecorded(
                 "your own recording of the allocator's history does not hold the whole batch "
                 '(it needs enabled="all" and a larger max_entries, and must stay on)'
             )
-        if allocated_bytes < counts.allocated_bytes - before.allocated_bytes:
+        if sum(sizes) < counts.allocated_bytes - before.allocated_bytes:
             raise NotRecorded("the sizes in the allocator's history do not add up to its counters")
-        return devices
 
-    def _find_workspaces(self, snapshot: allocator_history.Snapshot, devices: dict[str, Allocations]) -> None:
-        sizes = torch_private.blas_workspace_sizes(self._device)
+    def _find_workspaces(self, snapshot: allocator_history.Snapshot, devices: dict[str, DeviceEvents]) -> None:
+        sizes = blas_workspace_sizes(self._device)
         for segment in snapshot["segments"]:
             for block in segment["blocks"]:
                 if block["requested_size"] in sizes and block["state"] == "active_allocated":

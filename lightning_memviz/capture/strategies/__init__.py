@@ -1,4 +1,4 @@
-"""What each way of distributing a model holds. They are told apart by the model itself, whoever wrapped it."""
+"""The ways of distributing a model. They are told apart by the model itself, whoever wrapped it."""
 
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.strategies.base import Strategy
@@ -7,7 +7,12 @@ from lightning_memviz.capture.strategies.fsdp1 import FSDP1
 from lightning_memviz.capture.strategies.fsdp2 import FSDP2
 from lightning_memviz.capture.strategies.tensor_parallel import TensorParallel
 
+__all__ = ["DDP", "LIGHTNING_STRATEGIES", "detect"]
+
+STRATEGIES: tuple[type[Strategy], ...] = (FSDP1, FSDP2, TensorParallel, DDP)
+LIGHTNING_STRATEGIES = frozenset(strategy.lightning_name for strategy in STRATEGIES)
+
 
 def detect(layers: Layers) -> list[Strategy]:
-    """All that apply: they can be combined."""
-    return [strategy for kind in (FSDP1, FSDP2, TensorParallel, DDP) if (strategy := kind(layers)).applies]
+    """All that apply, as they can be combined."""
+    return [strategy for kind in STRATEGIES if (strategy := kind(layers)).applies]

@@ -1,16 +1,16 @@
-"""The interface of a strategy."""
+"""The interface of a strategy. An instance serves one batch, and every method but ``applies`` is optional."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_memviz.capture.calls import CallTracer
-from lightning_memviz.capture.census import Census, Part
 from lightning_memviz.capture.layers import Layers
-from lightning_memviz.events import Buckets
-from lightning_memviz.records import Setup
+from lightning_memviz.capture.scan.result import Part, ScanResult
+from lightning_memviz.capture.strategies import gloo
+from lightning_memviz.model.run import Setup
+from lightning_memviz.replay.draft import Draft
 
 
 class Shard(NamedTuple):
@@ -21,38 +21,38 @@ class Shard(NamedTuple):
     gradients: list[Tensor]
     parts: list[Part]
     unit: str
-    flat: bool  # whether `parts` divide a flat tensor; if not, there is one
+    flat: bool  # whether `parts` divide a flat tensor. If not, there is one part.
 
 
-class Strategy(ABC):
-    keeps_buffers = False  # past the end of their collective
+class Strategy:
+    lightning_name: ClassVar[str]  # the class of Lightning's that distributes a model in this way
 
     def __init__(self, layers: Layers) -> None:
         self.layers = layers
 
     @property
-    @abstractmethod
-    def applies(self) -> bool: ...
+    def applies(self) -> bool:
+        raise NotImplementedError
 
-    def claim_communication(self, census: Census) -> None:  # noqa: B027
-        """Name what the strategy holds for its own ends. This comes before all other names."""
+    def describe(self, setup: Setup) -> None:
+        """Add what the findings need to know."""
 
-    def buffers_of(self, module: nn.Module) -> Iterator[Tensor]:
-        """The collectives' buffers that are kept for this module just now."""
-        return iter(())
+    # ---- In a tensor scan
+
+    def claim_communication(self, result: ScanResult) -> None:
+        """Name what the strategy holds for its own use. This comes before all other names."""
 
     def shards(self) -> Iterator[Shard]:
         return iter(())
 
-    def units(self) -> list[str]:
-        """The layers whose parameters are gathered together."""
-        return []
+    # ---- In a traced batch
 
-    def buckets(self) -> Buckets | None:
-        return None
+    def before_batch(self, calls: CallTracer) -> None:
+        """Note what the replay will need, and watch the functions whose allocations are communication."""
 
-    def watch_calls(self, calls: CallTracer) -> None:  # noqa: B027
-        """Mark the functions whose allocations are communication."""
+    def repair(self, draft: Draft) -> None:
+        """Add or end the blocks that the events do not show."""
+        gloo.end_lost_buffers(draft)
 
-    def describe(self, setup: Setup) -> None:  # noqa: B027
-        """Add what the findings need to know."""
+    def classify(self, draft: Draft) -> None:
+        """Correct the layers and categories that the blocks got from their lifetimes."""

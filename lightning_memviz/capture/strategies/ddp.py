@@ -1,19 +1,39 @@
-"""DistributedDataParallel: a second copy of the gradients, in buckets."""
+"""DistributedDataParallel: a second copy of the gradients, in buckets. They live in C++, where no scan sees them."""
 
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from lightning_memviz.capture import torch_private
-from lightning_memviz.capture.census import Census
+from lightning_memviz.capture.calls import CallTracer
+from lightning_memviz.capture.scan.result import ScanResult
 from lightning_memviz.capture.strategies.base import Strategy
-from lightning_memviz.events import Buckets
-from lightning_memviz.records import BUCKETS, COMMUNICATION, Setup
+from lightning_memviz.capture.torch_private.distributed import ddp_bucket_sizes, ddp_may_rebuild, ddp_usage_map
+from lightning_memviz.capture.torch_private.tensors import is_view
+from lightning_memviz.model.blocks import Ints
+from lightning_memviz.model.labels import BUCKETS, COMMUNICATION
+from lightning_memviz.model.run import Setup
+from lightning_memviz.replay.draft import Draft, DraftBlocks
+
+
+class _Buckets(NamedTuple):
+    """As DDP describes them at the start of the batch. It rebuilds them once, usually in the second batch."""
+
+    device: str
+    total: int
+    first_sizes: list[int]
+    rebuilt_sizes: list[int]  # empty until DDP has noted them
+    may_be_rebuilt: bool
 
 
 class DDP(Strategy):
+    lightning_name = "DDPStrategy"
+    _buckets: _Buckets
+
     @cached_property
     def _wrappers(self) -> list[DistributedDataParallel]:
         wrappers = (module for _, module in self.layers.modules if id(module) in self.layers.wrappers)
@@ -25,32 +45,99 @@ class DDP(Strategy):
         return bool(self._wrappers)
 
     @override
-    def claim_communication(self, census: Census) -> None:
-        for ddp in self._wrappers:
-            if (usage := torch_private.ddp_usage_map(ddp)) is not None:
-                census.claim(usage, "", COMMUNICATION, "used_parameters")
-            if ddp.gradient_as_bucket_view:
-                for parameter in ddp.parameters():
-                    if parameter.grad is not None and torch_private.is_view(parameter.grad):
-                        census.claim(parameter.grad, "", COMMUNICATION, BUCKETS, whole=True)
+    def describe(self, setup: Setup) -> None:
+        setup.ddp_copies_gradients = not all(ddp.gradient_as_bucket_view for ddp in self._wrappers)
 
     @override
-    def buckets(self) -> Buckets:
-        layouts = [(ddp, *torch_private.ddp_bucket_sizes(ddp)) for ddp in self._wrappers]
-        return Buckets(
+    def claim_communication(self, result: ScanResult) -> None:
+        for ddp in self._wrappers:
+            if (usage := ddp_usage_map(ddp)) is not None:
+                result.claim(usage, "", COMMUNICATION, "used_parameters")
+            if ddp.gradient_as_bucket_view:
+                for parameter in ddp.parameters():
+                    if parameter.grad is not None and is_view(parameter.grad):
+                        result.claim(parameter.grad, "", COMMUNICATION, BUCKETS, whole=True)
+
+    @override
+    def before_batch(self, calls: CallTracer) -> None:
+        layouts = list(map(ddp_bucket_sizes, self._wrappers))
+        first_sizes = [size for first, _ in layouts for size in first]
+        self._buckets = _Buckets(
             device=str(self._wrappers[0].device),
-            size=sum(sum(first) - _sparse_bytes(ddp) for ddp, first, _ in layouts),
-            may_be_rebuilt=any(map(torch_private.ddp_may_rebuild, self._wrappers)),
-            first_sizes=tuple(size for _, first, _ in layouts for size in first),
-            rebuilt_sizes=tuple(size for _, _, rebuilt in layouts for size in rebuilt),
+            total=sum(first_sizes) - sum(map(_sparse_bytes, self._wrappers)),
+            first_sizes=first_sizes,
+            rebuilt_sizes=[size for _, rebuilt in layouts for size in rebuilt],
+            may_be_rebuilt=any(map(ddp_may_rebuild, self._wrappers)),
         )
 
     @override
-    def describe(self, setup: Setup) -> None:
-        setup.ddp_copies_gradients = not all(ddp.gradient_as_bucket_view for ddp in self._wrappers)
+    def repair(self, draft: Draft) -> None:
+        if draft.device == self._buckets.device:
+            _add_buckets(draft, self._buckets)
+        super().repair(draft)
 
 
 def _sparse_bytes(ddp: nn.Module) -> int:
     """A sparse gradient is listed as a bucket of its own, which holds nothing."""
     embeddings = (module for module in ddp.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
     return sum(each.weight.nbytes for each in embeddings if each.sparse and each.weight.requires_grad)
+
+
+def _add_buckets(draft: Draft, buckets: _Buckets) -> None:
+    # With `gradient_as_bucket_view`, a scan does find the buckets, through the gradients.
+    scanned, blocks = _named_buckets(draft), draft.blocks
+    missing = buckets.total - int(blocks.requested[scanned[blocks.allocated_at[scanned] == 0]].sum())
+    if missing <= 0:
+        return
+    rebuilt = _find_rebuilt(draft, buckets.total) if buckets.may_be_rebuilt else []
+    if draft.is_exact:
+        at_start = _find_among_unnamed(draft, buckets, missing)
+    else:  # one block stands for them all, also for those that a later scan finds
+        blocks.size[scanned[blocks.from_scan[scanned] & (blocks.allocated_at[scanned] > 0)]] = 0
+        freed_at = int(blocks.allocated_at[rebuilt[0]]) if rebuilt else draft.event_count
+        draft.blocks = blocks.followed_by(DraftBlocks.of(size=[missing], freed_at=[freed_at], from_scan=[True]))
+        at_start = [len(blocks.size)]
+    for block in at_start + rebuilt:
+        draft.name(block, COMMUNICATION, BUCKETS)
+
+
+def _named_buckets(draft: Draft) -> Ints:
+    found = [
+        at for at, (first, *_) in draft.names.items() if first.category == COMMUNICATION and first.tensor == BUCKETS
+    ]
+    return np.array(found, dtype=np.int64)
+
+
+def _find_among_unnamed(draft: Draft, buckets: _Buckets, missing: int) -> list[int]:
+    """Blocks with a size that DDP lists come first, and then the largest."""
+    sizes = draft.blocks.requested.tolist()
+    listed = {*buckets.first_sizes, *buckets.rebuilt_sizes}
+    outdated = [] if buckets.may_be_rebuilt else [*buckets.first_sizes]  # NCCL may hold on to these for a while
+    candidates = np.flatnonzero(draft.unnamed() & (draft.blocks.allocated_at == 0)).tolist()
+    found = []
+    for block in sorted(candidates, key=lambda block: (sizes[block] in listed, sizes[block]), reverse=True):
+        if sizes[block] <= missing:
+            missing -= sizes[block]
+            found.append(block)
+        elif sizes[block] in outdated:
+            outdated.remove(sizes[block])
+            found.append(block)
+    return found
+
+
+def _find_rebuilt(draft: Draft, total: int) -> list[int]:
+    """New buckets are allocated in a row, have no owner, outlive the batch, and add up to the size of the old."""
+    blocks, sizes = draft.blocks, draft.blocks.requested.tolist()
+    ownerless = draft.unnamed()
+    ownerless[_named_buckets(draft)] = True
+    candidates = np.flatnonzero(ownerless & draft.outlives_batch() & ~blocks.from_scan & ~blocks.is_result).tolist()
+    first = size = 0
+    for last, block in enumerate(candidates):
+        size += sizes[block]
+        while size > total:
+            size -= sizes[candidates[first]]
+            first += 1
+        row: list[int] = candidates[first : last + 1]
+        if size == total and all(later - earlier <= 2 for earlier, later in pairwise(row)):
+            return row
+    return []

@@ -1,18 +1,21 @@
 """FullyShardedDataParallel: each unit's parameters lie in one flat tensor, of which a rank keeps a slice."""
 
 from collections.abc import Iterator
+from types import FrameType
 
 from typing_extensions import override
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.calls import CallTracer
-from lightning_memviz.capture.census import Part
+from lightning_memviz.capture.scan.result import Part
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.strategies.fsdp import FSDP
-from lightning_memviz.events import Kind
+from lightning_memviz.capture.torch_private.fsdp import FSDP1_SHARDING, FlatUnit, fsdp1_served_module, fsdp1_unit
+from lightning_memviz.model.events import Sharding
 
 
-class FSDP1(FSDP[torch_private.FlatUnit]):
+class FSDP1(FSDP[FlatUnit]):
+    lightning_name = "FSDPStrategy"
+
     @override
     def shards(self) -> Iterator[Shard]:
         for name, unit in self._units():
@@ -25,12 +28,14 @@ class FSDP1(FSDP[torch_private.FlatUnit]):
                 yield Shard(original, None, [], [part], name, flat=False)
 
     @override
-    def watch_calls(self, calls: CallTracer) -> None:
-        name_of, served = self.layers.name_of, torch_private.fsdp1_served_module
-        calls.watch_as_span(torch_private.FSDP1_SHARDING, Kind.SHARDING, lambda call: name_of.get(id(served(call))))
+    def before_batch(self, calls: CallTracer) -> None:
+        def span_for(call: FrameType, time: int) -> Sharding:
+            return Sharding(time, time, self.layers.name_of.get(id(fsdp1_served_module(call))))
+
+        calls.watch_as_span(FSDP1_SHARDING, span_for)
 
     @override
-    def _units(self) -> Iterator[tuple[str, torch_private.FlatUnit]]:
+    def _units(self) -> Iterator[tuple[str, FlatUnit]]:
         for name, module in self.layers.modules:
-            if id(module) in self.layers.wrappers and (unit := torch_private.fsdp1_unit(module)):
+            if id(module) in self.layers.wrappers and (unit := fsdp1_unit(module)):
                 yield name, unit

@@ -2,31 +2,32 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.calls import CallTracer
-from lightning_memviz.capture.census import Census, Part, tensors_in
+from lightning_memviz.capture.scan.result import Part, ScanResult, tensors_in
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.strategies.fsdp import FSDP
-from lightning_memviz.events import Kind
-from lightning_memviz.records import COMMUNICATION
+from lightning_memviz.capture.torch_private.fsdp import (
+    FSDP2_SHARDING,
+    ShardedUnit,
+    fsdp2_buffers,
+    fsdp2_units,
+    is_fsdp2,
+)
+from lightning_memviz.model.events import Sharding
+from lightning_memviz.model.labels import COMMUNICATION
 
 
-class FSDP2(FSDP[torch_private.ShardedUnit]):
-    keeps_buffers = True
+class FSDP2(FSDP[ShardedUnit]):
+    lightning_name = "ModelParallelStrategy"
 
     @override
-    def claim_communication(self, census: Census) -> None:
-        super().claim_communication(census)
+    def claim_communication(self, result: ScanResult) -> None:
+        super().claim_communication(result)
         for _, module in self.layers.modules:
-            for tensor in self.buffers_of(module):
-                census.claim(tensor, "", COMMUNICATION, "", whole=True)
-
-    @override
-    def buffers_of(self, module: nn.Module) -> Iterator[Tensor]:
-        return tensors_in(torch_private.fsdp2_buffers(module) if torch_private.is_fsdp2(module) else ())
+            for tensor in tensors_in(fsdp2_buffers(module) if is_fsdp2(module) else ()):
+                result.claim(tensor, "", COMMUNICATION, "", whole=True)
 
     @override
     def shards(self) -> Iterator[Shard]:
@@ -37,14 +38,14 @@ class FSDP2(FSDP[torch_private.ShardedUnit]):
                 yield Shard(parameter, parameter, gradients, [part], unit_name, flat=False)
 
     @override
-    def watch_calls(self, calls: CallTracer) -> None:
+    def before_batch(self, calls: CallTracer) -> None:
         names = {id(unit.group): name for name, unit in self._units()}
         calls.watch_as_span(
-            torch_private.FSDP2_SHARDING, Kind.SHARDING, lambda call: names.get(id(call.f_locals["self"]))
+            FSDP2_SHARDING, lambda call, time: Sharding(time, time, names.get(id(call.f_locals["self"])))
         )
 
     @override
-    def _units(self) -> Iterator[tuple[str, torch_private.ShardedUnit]]:
+    def _units(self) -> Iterator[tuple[str, ShardedUnit]]:
         for name, module in self.layers.modules:
-            if torch_private.is_fsdp2(module):
-                yield from ((name, unit) for unit in torch_private.fsdp2_units(module))
+            if is_fsdp2(module):
+                yield from ((name, unit) for unit in fsdp2_units(module))

@@ -1,23 +1,26 @@
-"""Tensor parallelism. The census reads DTensors by itself; this adds the buffers of the collectives."""
+"""Tensor parallelism. A tensor scan reads DTensors by itself, and this adds the buffers of the collectives."""
 
 from typing_extensions import override
 
-from lightning_memviz.capture import torch_private
 from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.strategies.base import Strategy
 from lightning_memviz.capture.strategies.fsdp2 import FSDP2
-from lightning_memviz.events import Kind
+from lightning_memviz.capture.torch_private.distributed import COLLECTIVES, is_dtensor
+from lightning_memviz.capture.torch_private.modules import own_parameters
+from lightning_memviz.model.events import Collective
 
 
 class TensorParallel(Strategy):
+    lightning_name = "ModelParallelStrategy"
+
     @property
     @override
     def applies(self) -> bool:
         distributed = [
             parameter
             for _, module in self.layers.modules
-            for parameter in torch_private.own_parameters(module).values()
-            if torch_private.is_dtensor(parameter)
+            for parameter in own_parameters(module).values()
+            if is_dtensor(parameter)
         ]
         if not distributed:
             return False
@@ -26,5 +29,5 @@ class TensorParallel(Strategy):
         return any(id(parameter) not in sharded or parameter.device_mesh.ndim > 1 for parameter in distributed)
 
     @override
-    def watch_calls(self, calls: CallTracer) -> None:
-        calls.watch_as_span(torch_private.COLLECTIVES, Kind.COLLECTIVE, lambda call: None)
+    def before_batch(self, calls: CallTracer) -> None:
+        calls.watch_as_span(COLLECTIVES, lambda call, time: Collective(time, time))

@@ -3,7 +3,7 @@ let current = DATA.views[DATA.worst];
 
 function drawAnswer(view) {
   const isWorst = view === DATA.views[DATA.worst], measured = view.peak_bytes !== null;
-  const which = !measured ? "Census only" : isWorst ? "The highest peak of the traced batches" : "The selected batch";
+  const which = !measured ? "Tensor scan only" : isWorst ? "The highest peak of the traced batches" : "The selected batch";
   byId("which").textContent = which + (view.complete ? "" : ", cut short by an error");
   const [before, ...after] = view.sentence.split(size(view.held));
   byId("sentence").replaceChildren(before, ...(after.length ? [el("b", {}, size(view.held)), after.join(size(view.held))] : []));
@@ -42,7 +42,7 @@ function drawSelectors() {
   }
   byId("batch").replaceChildren(...views.map((view) => {
     const index = view.batch_idx === null ? "" : `, batch ${view.batch_idx}`;
-    return new Option(`step ${view.step}${index}: ${view.peak_bytes === null ? "census" : size(view.held)}`, view.trace, false, view === current);
+    return new Option(`step ${view.step}${index}: ${view.peak_bytes === null ? "scan only" : size(view.held)}`, view.trace, false, view === current);
   }));
   byId("batch").onchange = () => show(views[byId("batch").selectedIndex]);
   const samples = current.batch_size === null ? "" : `Batch size ${current.batch_size}. `;

@@ -112,28 +112,28 @@ function drawRanks(selected, select) {
 }
 
 function drawHistory(rank) {
-  const readings = DATA.histories[rank];
-  byId("history-section").hidden = !readings;
-  if (!readings) return;
+  const samples = DATA.histories[rank];
+  byId("history-section").hidden = !samples;
+  if (!samples) return;
   const meanings = ["in use by tensors", "taken from the device by torch", "all processes, as in nvidia-smi", "RAM of this process and its data workers"];
   const colours = [themed("ink"), themed("ink"), themed("soft"), themed("layer")];
   const lines = DATA.charts.history.series
     .map((template, i) => ({ template, meaning: meanings[i], color: colours[i], column: 3 + i }))
-    .filter(({ column }) => readings.some((reading) => reading[column] !== null));
+    .filter(({ column }) => samples.some((sample) => sample[column] !== null));
   byId("history-key").replaceChildren(...lines.map(({ template, meaning, color }) => (
     el("span", {}, el("i", { style: `border-top-style:${template.lineStyle.type};color:${color}` }), `${template.name}: ${meaning}`))));
   const formatter = ([{ dataIndex }]) => {
-    const reading = readings[dataIndex];
-    return tip(`Step ${reading[1]}`, reading[2], lines.map(({ template, column }) => [null, template.name, reading[column] ?? 0]));
+    const sample = samples[dataIndex];
+    return tip(`Step ${sample[1]}`, sample[2], lines.map(({ template, column }) => [null, template.name, sample[column] ?? 0]));
   };
   draw("history", {
     grid: { ...GRID, top: 14 },
     xAxis: axis({ name: "batches, of all stages", minInterval: 1 }),
-    yAxis: bytesAxis(0, Math.max(...readings.flatMap((reading) => reading.slice(3)))),
+    yAxis: bytesAxis(0, Math.max(...samples.flatMap((sample) => sample.slice(3)))),
     tooltip: { formatter },
     series: lines.map(({ template, color, column }) => merge(template, {
-      data: readings.map((reading) => [reading[0], reading[column]]),
-      showSymbol: readings.length < 30,
+      data: samples.map((sample) => [sample[0], sample[column]]),
+      showSymbol: samples.length < 30,
       lineStyle: { color },
       itemStyle: { color },
     })),

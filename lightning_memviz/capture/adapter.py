@@ -1,0 +1,99 @@
+"""The training adapter: how a front end presents the job that is being measured."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+
+class Root(NamedTuple):
+    """An object outside the model that may hold tensors."""
+
+    name: str
+    value: Any
+    framework: bool = False  # data loaders and loops: they fill up within an epoch, and may map files
+    variable: bool = False  # of the user's loop: what it holds when a step ends may be that step's result
+
+
+class Progress(NamedTuple):
+    """As the framework counts it."""
+
+    epoch: int | None = None
+    global_step: int | None = None
+
+
+class TrainingAdapter(ABC):
+    hook_optimizers = True  # False where the front end itself says when the optimizer runs
+    inputs_from_calls = False  # True where the front end never sees the batch
+    log_every_n_steps: int | None = None
+
+    # ---- What is being trained
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The model's class. The paths of the model's attributes begin with it."""
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """This rank's own device. No other is ever asked anything."""
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """With its wrappers."""
+
+    @abstractmethod
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @abstractmethod
+    def roots(self) -> list[Root]: ...
+
+    def excluded(self) -> list[Any]:
+        """Objects that are not worth scanning."""
+        return []
+
+    def reset_each_epoch(self) -> list[Any]:
+        """Objects that the framework empties by itself."""
+        return []
+
+    def strategy_name(self) -> str:
+        return ""
+
+    def has_unknown_strategy(self) -> bool:
+        return False
+
+    def other_profiler(self) -> str | None:
+        """A profiler that is set to run, whether or not it is recording just now."""
+        return None
+
+    # ---- Where the run is
+
+    def progress(self) -> Progress:
+        return Progress()
+
+    def is_last_of_step(self) -> bool | None:
+        """Whether the batch that is about to run ends a step, or None if that cannot be known."""
+        return True
+
+    def update_counter(self) -> int | None:
+        """A number that changes with each update. None where there is no optimizer to observe."""
+        return None
+
+    # ---- Where the results go
+
+    def default_folder(self) -> str:
+        return "memviz"
+
+    def loggers(self) -> Sequence[Any]:
+        return ()
+
+    def logger_step(self) -> int:
+        return 0
+
+    def broadcast(self, message: list[str]) -> list[str]:
+        """Rank 0's message. It is used only in a job of several ranks that has no ``torch.distributed``."""
+        return message

@@ -1,0 +1,221 @@
+"""Scans a job's tensors: its model, optimizers, batch, and whatever its objects keep."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from lightning_memviz.capture import counters, strategies
+from lightning_memviz.capture.adapter import TrainingAdapter
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.scan.result import FreedStorages, ScanResult, tensors_in
+from lightning_memviz.capture.scan.walker import AttributePath, Walker, has_objects, node_of
+from lightning_memviz.capture.strategies.base import Shard
+from lightning_memviz.capture.torch_private.modules import own_buffers, own_parameters
+from lightning_memviz.capture.torch_private.tensors import is_view, without_overrides
+from lightning_memviz.model.events import RESULT, Storages
+from lightning_memviz.model.labels import BUFFERS, GRADIENTS, INPUTS, OPTIMIZER, PARAMETERS, RETAINED
+from lightning_memviz.model.run import Setup
+
+
+class _NamedParameter(NamedTuple):
+    tensor: Tensor
+    layer: str
+    name: str
+
+
+Named = dict[int, _NamedParameter]  # by id
+OnKept = Callable[[AttributePath, Tensor, int, bool], None]
+
+
+class TensorScanner:
+    """Good for one batch. It holds no tensor between calls."""
+
+    def __init__(self, adapter: TrainingAdapter) -> None:
+        self.adapter = adapter
+        self.layers = Layers(adapter.model())
+        self.strategies = strategies.detect(self.layers)
+        self.unfinished: list[AttributePath] = []  # where the last scan ran out of time
+
+    def everything(
+        self, batch: Any = None, results: Any = None, freed: FreedStorages | None = None, on_kept: OnKept | None = None
+    ) -> Storages:
+        """A complete scan.
+
+        Args:
+            results: What the step has computed. None before it has begun.
+            on_kept: Called with ``(path, tensor, size, in_graph)`` for each buffer and retained tensor.
+        """
+        result = ScanResult(freed)
+        with without_overrides():
+            shards = self._claim_communication(result)
+            plain = self._plain_parameters(shards)
+            _claim_parameters(result, shards, plain)
+            self._claim_buffers(result, on_kept)
+            _claim_gradients(result, shards, plain)
+            self._claim_optimizers(result, shards, plain)
+            _claim_all(result, batch, INPUTS)
+            self._claim_kept(result, on_kept, in_step=results is not None)
+            _claim_all(result, results, RESULT)
+            return result.finish()
+
+    def gradients(self, freed: FreedStorages) -> Storages:
+        result = ScanResult(freed)
+        with without_overrides():
+            shards = self._claim_communication(result)
+            _claim_gradients(result, shards, self._plain_parameters(shards))
+            return result.finish()
+
+    def inputs(self, arguments: Any, freed: FreedStorages) -> Storages:
+        result = ScanResult(freed)
+        with without_overrides():
+            _claim_all(result, arguments, INPUTS)
+            return result.finish()
+
+    def describe(self, setup: Setup) -> None:
+        adapter, optimizers = self.adapter, list(self._optimizers())
+        setup.model, setup.strategy, setup.torch_version = adapter.name, adapter.strategy_name(), str(torch.__version__)
+        setup.device = str(adapter.device)
+        setup.capacity_bytes = setup.capacity_bytes or counters.capacity(adapter.device)
+        if setup.optimizers and not adapter.optimizers():  # a test after a fit leaves the fit's description
+            return
+        setup.optimizers = [type(each).__name__ for each in optimizers]
+        setup.unfused_optimizers = [
+            type(each).__name__
+            for each in optimizers
+            if "fused" in each.defaults and not all(group.get("fused") for group in each.param_groups)
+        ]
+        for strategy in self.strategies:
+            strategy.describe(setup)
+
+    def _claim_communication(self, result: ScanResult) -> dict[int, Shard]:
+        for strategy in self.strategies:
+            strategy.claim_communication(result)
+        return {id(shard.parameter): shard for strategy in self.strategies for shard in strategy.shards()}
+
+    def _plain_parameters(self, shards: dict[int, Shard]) -> Named:
+        found: Named = {}
+        for layer, module in self.layers.modules:
+            for name, parameter in own_parameters(module).items():
+                if parameter is not None and id(parameter) not in found and id(parameter) not in shards:
+                    found[id(parameter)] = _NamedParameter(parameter, layer, name)
+        # Tensors outside the model are trained too, such as a loss's temperature.
+        for optimizer in self._optimizers():
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if id(parameter) not in found and id(parameter) not in shards:
+                        found[id(parameter)] = _NamedParameter(parameter, "", "")
+        return found
+
+    def _optimizers(self) -> Iterator[Optimizer]:
+        for optimizer in self.adapter.optimizers():
+            # ZeroRedundancyOptimizer keeps this rank's state in an optimizer of its own.
+            inner = vars(optimizer).get("optim")
+            if isinstance(inner, Optimizer):
+                yield inner
+            elif isinstance(getattr(optimizer, "defaults", None), dict):
+                yield optimizer
+
+    def _claim_buffers(self, result: ScanResult, on_kept: OnKept | None) -> None:
+        for layer, module in self.layers.modules:
+            for name, buffer in own_buffers(module).items():
+                if buffer is not None and (size := result.claim(buffer, layer, BUFFERS, name)) and on_kept:
+                    on_kept(AttributePath(self._path_of(layer), name, module), buffer, size, False)
+
+    def _claim_optimizers(self, result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
+        for optimizer in self._optimizers():
+            for parameter, state in optimizer.state.items():
+                if not isinstance(state, dict):
+                    continue
+                shard = shards.get(id(parameter))
+                _, layer, name = plain.get(id(parameter), (None, "", ""))
+                prefix = f"{name}." if name else ""
+                for key, value in state.items():
+                    for tensor in (value,) if type(value) is Tensor else tensors_in(value):  # LBFGS keeps lists
+                        if shard:
+                            _claim_shard(result, tensor, shard, OPTIMIZER, f".{key}")
+                        else:
+                            result.claim(tensor, layer, OPTIMIZER, f"{prefix}{key}")
+
+    def _claim_kept(self, result: ScanResult, on_kept: OnKept | None, *, in_step: bool) -> None:
+        # Most modules have no attribute that could hold a tensor.
+        modules = self.layers.modules
+        roots = [(self._path_of(layer), module) for layer, module in modules if has_objects(module)]
+        outside = self.adapter.roots()
+        roots += [(AttributePath(None, root.name), root.value) for root in outside]
+        loaders = {root.name for root in outside if root.framework or root.variable}
+        variables = {root.name for root in outside if root.variable and in_step}
+
+        def visit(tensor: Tensor, path: AttributePath, in_graph: bool) -> None:
+            if path.root in loaders and _is_borrowed(tensor):
+                return
+            if path.root in variables and (in_graph or node_of(tensor) or not (path.parent or path.closed)):
+                result.claim(tensor, "", RESULT, "", whole=True)
+                return
+            layer, name = path.in_model()
+            size = result.claim(tensor, layer, RETAINED, name, whole=True)
+            if not in_graph and tensor.requires_grad and _is_leaf(tensor) and tensor.grad is not None:
+                size += result.claim(tensor.grad, layer, RETAINED, name, whole=True)
+            if size and on_kept:
+                on_kept(path, tensor, size, in_graph)
+
+        walker = Walker(visit, skip=[*self.adapter.optimizers(), *self._optimizers(), *self.adapter.excluded()])
+        walker.walk(roots, (module for _, module in modules))
+        self.unfinished = walker.unfinished
+
+    def _path_of(self, layer: str) -> AttributePath:
+        return AttributePath(None, f"{self.adapter.name}.{layer}" if layer else self.adapter.name, layer=layer)
+
+
+def _claim_parameters(result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
+    for shard in shards.values():
+        if shard.data is not None:
+            _claim_shard(result, shard.data, shard, PARAMETERS)
+    for parameter, layer, name in plain.values():
+        result.claim(parameter, layer, PARAMETERS, name)
+
+
+def _claim_gradients(result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
+    for shard in shards.values():
+        for gradient in shard.gradients:
+            _claim_shard(result, gradient, shard, GRADIENTS)
+    for parameter, layer, name in plain.values():
+        if (type(parameter) is Parameter or _is_leaf(parameter)) and (grad := parameter.grad) is not None:
+            result.claim(grad, layer, GRADIENTS, name)
+
+
+def _claim_shard(result: ScanResult, tensor: Tensor, shard: Shard, category: int, suffix: str = "") -> None:
+    """Name a tensor that follows a sharded parameter: itself, its gradient, or a tensor of optimizer state."""
+    if shard.flat:
+        if shard.data is not None and tensor.shape == shard.data.shape:
+            result.claim_flat(tensor, shard.parts, category, suffix, shard.unit)
+        else:
+            result.claim(tensor, shard.unit, category, suffix.removeprefix("."))
+        return
+    (part,) = shard.parts
+    unsharded = part.full_numel * tensor.element_size() if tensor.shape == shard.parameter.shape else 0
+    result.claim(tensor, part.layer, category, part.name + suffix, unsharded=unsharded, padding_of=shard.unit)
+
+
+def _claim_all(result: ScanResult, value: Any, category: int) -> None:
+    def visit(tensor: Tensor, path: AttributePath, in_graph: bool) -> None:
+        if category == RESULT or node_of(tensor) is None:
+            result.claim(tensor, "", category, "", whole=category == RESULT)
+
+    if value is not None:
+        Walker(visit, graphs=category == RESULT).walk([(AttributePath(None, ""), value)])
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return not is_view(tensor) and tensor.is_leaf
+
+
+def _is_borrowed(tensor: Tensor) -> bool:
+    """Whether the memory is NumPy's or a file's, not torch's. A mapped dataset may be far larger than the RAM."""
+    try:
+        return not tensor.untyped_storage().resizable()
+    except RuntimeError:
+        return False

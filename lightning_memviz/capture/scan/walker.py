@@ -1,0 +1,257 @@
+"""Finds the tensors that the user's objects hold, by path, without running any of the user's code.
+
+That rules out ``isinstance`` (it asks a proxy for ``__class__``), ``getattr``, and a container's own iterator.
+"""
+
+import functools
+import itertools
+import json
+import time
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_memviz.capture.torch_private.autograd import saved_by
+from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
+
+MAX_SECONDS = 0.25
+_MIN_STEPS = 5000
+_MAX_DEPTH = 24
+_MAX_NAMED_KEYS = 32  # a larger dict has one path, like a list
+_LARGE = 1000
+_PROBE = 16
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+_CONTAINERS = frozenset({dict, *_SEQUENCES})  # these very types, whose truth is no code of the user's
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.FrameType)
+_NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_EXCLUDED_PACKAGES = tuple(
+    f"{name}."
+    for name in ["lightning_memviz", "logging", "threading", "multiprocessing", "pandas", "matplotlib", "IPython"]
+)
+
+
+class AttributePath:
+    """Where something was found. All that lies below a list's items shares the list's path."""
+
+    __slots__ = ("bounded", "closed", "key", "layer", "owner", "parent", "root")
+
+    def __init__(self, parent: "AttributePath | None", key: str, owner: Any = None, layer: str | None = None) -> None:
+        self.parent = parent
+        self.key = key  # an attribute of `owner`, or without one a dict's key or a root's name
+        self.owner = owner
+        self.layer = layer  # set on modules of the model
+        self.root: str = parent.root if parent else key
+        self.closed = False
+        self.bounded: bool = parent.bounded if parent else False  # inside a deque with a maximum length
+
+    def lineage(self) -> Iterator["AttributePath"]:
+        path: AttributePath | None = self
+        while path:
+            yield path
+            path = path.parent
+
+    def __str__(self) -> str:
+        return self._text(whole=True)
+
+    def in_model(self) -> tuple[str, str]:
+        """The layer that holds this path, and the rest of the path."""
+        layer = next((path.layer for path in self.lineage() if path.layer is not None), "")
+        return layer, self._text(whole=False)
+
+    def _text(self, *, whole: bool) -> str:
+        steps = []
+        for path in self.lineage():
+            if path.layer is not None and not whole:
+                break
+            is_key = path.parent is not None and path.owner is None
+            steps.append(f"[{json.dumps(path.key, ensure_ascii=False)}]" if is_key else f".{path.key}")
+        return "".join(reversed(steps)).removeprefix(".")
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Walker:
+    """Calls ``visit(tensor, path, in_graph)`` for each tensor, and for what its autograd graph keeps alive."""
+
+    def __init__(
+        self, visit: Callable[[Tensor, AttributePath, bool], None], skip: Iterable[Any] = (), *, graphs: bool = True
+    ) -> None:
+        self._visit = visit
+        self._graphs = graphs
+        self._seen: dict[int, Any] = {id(each): each for each in skip}  # held, so that no id is reused
+        self._deadline = time.perf_counter() + MAX_SECONDS
+        self._steps = self._found = 0
+        self._large: deque[tuple[Iterable[Any], AttributePath, int]] = deque()
+        self.unfinished: list[AttributePath] = []
+
+    def walk(self, roots: Iterable[tuple[AttributePath, Any]], modules_of_model: Iterable[Any] = ()) -> None:
+        """Each root is reached only under its own name. Large containers come last, so as to starve nothing else."""
+        fresh = []
+        modules = {id(each): each for each in modules_of_model}
+        for path, value in roots:
+            if id(value) not in self._seen and (id(value) not in modules or path.layer is not None):
+                self._seen[id(value)] = value
+                fresh.append((path, value))
+        self._seen.update(modules)
+        for path, value in fresh:
+            self._until_deadline(path, self._enter, value, path, 0)
+        while self._large:
+            items, path, depth = self._large.popleft()
+            self._until_deadline(path, self._each, items, path, depth)
+
+    def _until_deadline(self, path: AttributePath, function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(*args)
+        except _OutOfTime:
+            self.unfinished.append(path)
+        except RuntimeError as error:
+            if "during iteration" not in str(error):  # another thread changed a container
+                raise
+            self.unfinished.append(path)
+
+    def _tick(self) -> None:
+        self._steps += 1
+        # A pause of the garbage collector must not cut a small scan short.
+        if self._steps > _MIN_STEPS and not self._steps % 16 and time.perf_counter() > self._deadline:
+            raise _OutOfTime
+
+    def _follow(self, value: Any, path: AttributePath, depth: int) -> None:
+        if id(value) not in self._seen and depth < _MAX_DEPTH:
+            self._seen[id(value)] = value
+            self._enter(value, path, depth + 1)
+
+    def _each(self, items: Iterable[Any], path: AttributePath, depth: int) -> None:
+        for item in items:
+            self._tick()
+            if type(item) not in _ATOMS:
+                self._follow(item, path, depth)
+
+    def _enter(self, value: Any, path: AttributePath, depth: int) -> None:
+        kind: Any = type(value)
+        base, dict_slot, slots = _shape_of(kind)
+        if base is Tensor:
+            self._found += 1
+            self._visit(value, path, False)
+            if self._graphs:
+                self._graph(value, path)
+            return
+        if base is dict:
+            self._mapping(value, path, depth)
+        elif base in _SEQUENCES and base.__len__(value):
+            bounded = base is deque and deque.maxlen.__get__(value) is not None
+            self._collection(base.__len__(value), _iterator_of(base, value), path, depth, bounded=bounded)
+        if dict_slot is not None and issubclass(type(state := _read(dict_slot, value)), dict):
+            self._attributes(value, state, path, depth, is_module=base is nn.Module)
+        if slots:
+            self._attributes(value, {name: _read(slot, value) for name, slot in slots}, path, depth, is_module=False)
+
+    def _attributes(
+        self, owner: Any, state: dict[str, Any], path: AttributePath, depth: int, *, is_module: bool
+    ) -> None:
+        internal = MODULE_INTERNALS if is_module else ()
+        for name, value in list(dict.items(state)):
+            kind = type(value)
+            if kind in _ATOMS or (kind in _CONTAINERS and not value) or id(value) in self._seen:
+                continue
+            if type(name) is str and name not in internal and not name.startswith(WRAPPER_STATE):
+                self._tick()
+                self._follow(value, path if path.closed else AttributePath(path, name, owner), depth)
+        if is_module and path.layer is None:  # a module outside the model: an EMA copy, a callback's metric
+            for held in module_contents(state):
+                self._attributes(owner, held, path, depth, is_module=False)
+
+    def _mapping(self, value: Any, path: AttributePath, depth: int) -> None:
+        size = dict.__len__(value)
+        if not path.closed and size <= _MAX_NAMED_KEYS and all(type(key) is str for key in dict.keys(value)):
+            for key, item in list(dict.items(value)):
+                if type(item) not in _ATOMS:
+                    self._follow(item, AttributePath(path, key), depth)
+        elif size:
+            self._collection(size, _iterator_of(type({}.values()), dict.values(value)), path, depth, bounded=False)
+
+    def _collection(
+        self, size: int, iterate: Callable[[bool], Iterator[Any]], path: AttributePath, depth: int, *, bounded: bool
+    ) -> None:
+        if not path.closed:
+            path = AttributePath(path.parent, path.key, path.owner, path.layer)
+            path.closed = True
+            path.bounded |= bounded
+        if size <= _LARGE:
+            self._each(iterate(False), path, depth)
+            return
+        # A dataset of a million strings must cost nothing: go on only if there is a tensor near either end.
+        found = self._found
+        for backwards in (False, True):
+            self._each(itertools.islice(iterate(backwards), _PROBE), path, depth)
+        if self._found > found:
+            self._large.append((iterate(False), path, depth))
+
+    def _graph(self, tensor: Tensor, path: AttributePath) -> None:
+        pending = [node_of(tensor)]
+        while pending:
+            node = pending.pop()
+            if node is None or id(node) in self._seen:
+                continue
+            self._tick()
+            self._seen[id(node)] = node
+            saved = saved_by(node)
+            if saved and all(each is None for each in saved):
+                continue  # backward has been through here, and so through all that lies behind
+            for each in saved:
+                for inner in each if type(each) is tuple else (each,):
+                    if issubclass(type(inner), Tensor):
+                        self._visit(inner, path, True)
+            pending.extend(following for following, _ in node.next_functions)
+
+
+def _read(slot: Any, value: Any) -> Any:
+    try:
+        return slot.__get__(value)
+    except (AttributeError, TypeError):  # it is not set, or was borrowed from another class
+        return None
+
+
+def has_objects(module: nn.Module) -> bool:
+    state = vars(module)
+    return not _ATOMS.issuperset(map(type, map(state.get, state.keys() - MODULE_INTERNALS)))
+
+
+def node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view whose base has changed since, as FSDP leaves on its modules
+        return None
+
+
+def _iterator_of(base: Any, value: Any) -> Callable[[bool], Iterator[Any]]:
+    def iterate(backwards: bool) -> Iterator[Any]:
+        if backwards and base is tuple:
+            return iter(tuple.__getitem__(value, slice(-_PROBE, None)))
+        if backwards and hasattr(base, "__reversed__"):
+            return base.__reversed__(value)  # type: ignore[no-any-return]
+        return base.__iter__(value)  # type: ignore[no-any-return]
+
+    return iterate
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_of(kind: type) -> tuple[Any, Any, list[tuple[str, Any]]]:
+    """The built-in kind of a class, and the interpreter's own descriptors for its ``__dict__`` and slots."""
+    module = type.__getattribute__(kind, "__module__")
+    if issubclass(kind, _CODE) or (type(module) is str and f"{module}.".startswith(_EXCLUDED_PACKAGES)):
+        return None, None, []
+    base = next((each for each in (Tensor, nn.Module, dict, *_SEQUENCES) if issubclass(kind, each)), None)
+    dict_slot, slots = None, []
+    for ancestor in type.__getattribute__(kind, "__mro__"):
+        members = type.__getattribute__(ancestor, "__dict__")
+        if dict_slot is None and type(members.get("__dict__")) in _NATIVE:
+            dict_slot = members["__dict__"]
+        if "__slots__" in members:
+            slots += [(name, slot) for name, slot in members.items() if type(slot) is types.MemberDescriptorType]
+    return base, dict_slot, slots

@@ -1,0 +1,23 @@
+"""What every strategy needs on the CPU, where gloo runs the collectives."""
+
+import numpy as np
+
+from lightning_memviz.replay.draft import Draft
+from lightning_memviz.replay.phases import Activity
+
+
+def end_lost_buffers(draft: Draft) -> None:
+    """A free is not recorded when one of gloo's threads drops the last reference.
+
+    That happens only if the caller let go first, which is mostly right after the collective. So such a block is taken
+    to end with the communication that allocated it.
+    """
+    if draft.is_exact:
+        return
+    blocks, activity = draft.blocks, draft.running.activity
+    lost = (
+        (draft.strays() | blocks.overwritten) & draft.unnamed() & (activity[blocks.allocated_at] != Activity.COMPUTING)
+    )
+    computing = np.flatnonzero(activity == Activity.COMPUTING)  # the entry for the time after the batch is one
+    ends = computing[np.searchsorted(computing, blocks.allocated_at[lost])]
+    blocks.freed_at[lost] = np.minimum(blocks.freed_at[lost], ends)

@@ -1,0 +1,61 @@
+"""The CUDA caching allocator."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_memviz.capture.torch_private import C, Functions
+from lightning_memviz.model.units import KIB, MIB
+
+RECORD_HISTORY = Functions(("torch.cuda.memory",), ("_record_memory_history",))
+GRAPH_REPLAY = Functions(("torch.cuda.graphs",), ("replay",))
+_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE, _GFX94_WORKSPACE = 8_519_680, 32 * MIB, 128 * MIB
+
+
+def history_is_on() -> bool:
+    return bool(C._cuda_isHistoryEnabled())
+
+
+def start_history(max_entries: int) -> None:
+    torch.cuda.memory._record_memory_history("all", context=None, stacks="python", max_entries=max_entries)
+
+
+def stop_history() -> None:
+    torch.cuda.memory._record_memory_history(None)
+
+
+def take_snapshot() -> dict[str, Any]:
+    found: dict[str, Any] = torch.cuda.memory._snapshot()
+    return found
+
+
+def current_segments() -> list[dict[str, Any]]:
+    """Newer torch can leave out the history, which takes seconds to read if the user has recorded much."""
+    can_leave_out = "include_traces" in torch.cuda.memory_snapshot.__code__.co_varnames
+    found: list[dict[str, Any]] = (
+        torch.cuda.memory_snapshot(include_traces=False) if can_leave_out else torch.cuda.memory_snapshot()
+    )
+    return found
+
+
+def attach_out_of_memory_observer(observer: Callable[[int, int, int, int], None]) -> None:
+    """It gets the device, the size asked for, the most that may be reserved, and the free bytes. It stays for good."""
+    C._cuda_attach_out_of_memory_observer(observer)
+
+
+def blas_workspace_sizes(device: torch.device) -> set[int]:
+    """The sizes of the workspaces that cuBLAS and cuBLASLt keep. Older torch does not tell them."""
+    if hasattr(C, "_cuda_getCublasWorkspaceSize"):
+        shared = os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") != "0"
+        return {C._cuda_getCublasWorkspaceSize(), *([] if shared else [C._cuda_getCublasLtWorkspaceSize()])}
+    configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    light = int(os.environ.get("CUBLASLT_WORKSPACE_SIZE", 1024)) * KIB
+    if configured:
+        return {sum(int(size) * KIB * int(count) for size, count in configured), light}
+    if torch.version.hip:
+        return {_HOPPER_WORKSPACE, _GFX94_WORKSPACE}
+    hopper_or_later = torch.cuda.get_device_capability(device) >= (9, 0)
+    return {_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE if hopper_or_later else _DEFAULT_WORKSPACE, light}

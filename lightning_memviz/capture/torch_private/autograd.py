@@ -1,0 +1,89 @@
+"""The autograd engine and its graphs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from lightning_memviz.capture.torch_private import C, Functions
+from lightning_memviz.capture.torch_private.tensors import without_overrides
+
+RUN_BACKWARD = Functions(("torch.autograd.graph",), ("_engine_run_backward",))
+
+
+def backward_roots(call: FrameType) -> list[Any]:
+    """The nodes at which a call of ``RUN_BACKWARD`` starts."""
+    with without_overrides():
+        return [root.grad_fn if isinstance(root, Tensor) else root.node for root in call.f_locals["t_outputs"]]
+
+
+def backward_creates_graph(call: FrameType) -> bool:
+    arguments = call.f_locals
+    return bool(arguments["args"][2] if len(arguments["args"]) > 2 else arguments["kwargs"].get("create_graph"))
+
+
+def compiles_backward() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def sequence_probe() -> Callable[[], int]:
+    """A function that gives the number of the calling thread's next autograd node."""
+    probe: Callable[[], int] = C._autograd._get_sequence_nr
+    return probe
+
+
+def sequence_nr_of(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def accumulates_gradient(node: Any) -> bool:
+    return type(node) is C._functions.AccumulateGrad
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What an autograd node keeps for backward: a tensor, a hook's packed form, or None for each slot."""
+    saved: list[Any] = []
+    kind: Any = type(node)
+    for name in _saved_slots(kind):
+        try:
+            raw = getattr(node, name)
+            if hasattr(C._autograd.SavedTensor, "data"):
+                saved += [slot.data for slot in (raw if type(raw) is tuple else (raw,))]
+            else:
+                saved += _unpack_without_hooks(node, name)
+        except RuntimeError:  # backward has freed it
+            saved.append(None)
+    return saved
+
+
+@functools.cache
+def _saved_slots(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+class _HookCalled(Exception):
+    pass
+
+
+def _unpack_without_hooks(node: Any, raw_name: str) -> list[Any]:
+    """Older torch shows a saved tensor only by unpacking it, which could rerun a checkpoint. Stop any such call."""
+
+    def refuse(frame: Any, event: str, arg: Any) -> None:
+        if event == "call":
+            raise _HookCalled
+
+    if sys.getprofile() is not None:
+        return []
+    name = "saved_tensors" if raw_name == "_raw_saved_tensors" else raw_name.removeprefix("_raw")
+    sys.setprofile(refuse)
+    try:
+        value = getattr(node, name)
+    except _HookCalled:
+        return []
+    finally:
+        sys.setprofile(None)
+    return list(value) if type(value) is tuple else [value]

@@ -1,0 +1,75 @@
+"""Compiled code, and keeping our own code from being compiled."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from lightning_memviz.capture.torch_private import C, Functions
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """By ``module.compile()``, or by Lightning from a compiled LightningModule."""
+    state = module.__dict__
+    return state.get("_compiled_call_impl") is not None or state.get("_compiler_ctx") is not None
+
+
+def is_compiled_function(function: Any) -> bool:
+    marks = getattr(getattr(function, "__func__", function), "__dict__", ())
+    return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps Dynamo out of a function. Dynamo is slow to import, and until it is imported nothing is compiled."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """For a function that Python calls while compiled code is running. Dynamo would compile it too."""
+    frames = C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    else:
+        frames.skip_code(function.__code__)
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As ``hide_from_dynamo``, and for all that the function calls."""
+    set_eval_frame = C._dynamo.eval_frame.set_eval_frame
+
+    def call(*args: Any) -> Any:
+        before = set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            set_eval_frame(before)
+
+    hide_from_dynamo(call)
+    return call
+
+
+COMPILE_START = Functions(("torch._dynamo.callback",), ("run_start_callbacks",))
+
+
+def on_compile_end(start: FrameType, callback: Callable[..., None]) -> Callable[[], None]:
+    """Given the frame of ``COMPILE_START``. Returns a function that takes the callback away again."""
+    callbacks = start.f_locals["self"].end_callbacks
+    callbacks.append(callback)
+    return lambda: callbacks.remove(callback) if callback in callbacks else None

@@ -1,0 +1,87 @@
+"""torch's profiler, for the CPU's allocations."""
+
+import ctypes
+import functools
+import gc
+import os
+from typing import Any
+
+import torch
+
+from lightning_memviz.capture.torch_private import C
+from lightning_memviz.model.events import DeviceEvents, Event
+
+
+def start_profiler() -> None:
+    """Record the host's allocations, and no ranges: one that outlived the session would end in freed memory.
+
+    torch records those itself, but will not start without Kineto. Prepared for the CPU, Kineto would copy every
+    event, and on a GPU have CUPTI trace every CUDA call; prepared for nothing, it traces everything. So it is
+    prepared for MTIA, where it finds nothing to do.
+    """
+    api = C._profiler
+    config = api.ProfilerConfig(api.ProfilerState.KINETO, False, True, False, False, False, api._ExperimentalConfig())
+    scopes = {api.RecordScope.STATIC_RUNTIME_MODEL}  # one that training never enters: an empty set means all
+    _ = C._autograd._disable_profiler  # never start what could not be stopped
+    quieten = "KINETO_LOG_LEVEL" not in os.environ  # read on first use; otherwise each session prints two lines
+    if quieten:
+        os.environ["KINETO_LOG_LEVEL"] = "6"
+    try:
+        C._autograd._prepare_profiler(config, {api.ProfilerActivity.MTIA})
+        C._autograd._enable_profiler(config, {api.ProfilerActivity.CPU}, scopes)
+    finally:
+        if quieten:
+            del os.environ["KINETO_LOG_LEVEL"]
+
+
+def stop_profiler() -> Any:
+    return C._autograd._disable_profiler()
+
+
+def profiler_is_recording() -> bool:
+    """Whether a profiler is recording the calling thread."""
+    return bool(C._autograd._profiler_enabled())
+
+
+def python_profiler_is_recording() -> bool:
+    """Set by torch's public profilers, and never by our session."""
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def scheduled_profiler_is_waiting() -> bool:
+    """Whether a ``torch.profiler.profile`` is in its wait or warm-up steps, when it does not count as enabled."""
+    if "ProfilerStep" not in torch.autograd.profiler.KinetoStepTracker._step_dict:
+        return False
+    # Only `__exit__` erases that key, so after `stop()` it stays for good. Ask the profilers themselves.
+    kinds = (torch.profiler.profile, *torch.profiler.profile.__subclasses__())
+    return any(
+        found.current_action == torch.profiler.ProfilerAction.WARMUP
+        or found.profiler is None
+        or found.profiler.kineto_results is None
+        for found in gc.get_referrers(*kinds)
+        if type(found) in kinds
+    )
+
+
+def read_host_events(result: Any, into: DeviceEvents) -> None:
+    """This loop is most of a traced batch's cost, and each attribute read crosses into C++: read few."""
+    allocation, failure = C._profiler._ExtraFields_Allocation, C._profiler._ExtraFields_OutOfMemory
+    events = result.experimental_event_tree()
+    for event in events:  # grows as we go
+        fields = event.extra_fields
+        kind = type(fields)
+        if kind is allocation:
+            into.events.append(Event(event.start_time_ns, fields.ptr, fields.alloc_size))
+        elif kind is failure:
+            into.failure_time = max(into.failure_time or 0, event.start_time_ns)
+        else:  # torch nests by time alone, so a span of any kind may hold allocations
+            events.extend(event.children)
+
+
+@functools.cache
+def cpp_log_level() -> ctypes.c_int:
+    """The threshold of c10's log (1 shows warnings, 2 hides them); an unconnected value where it cannot be found."""
+    try:
+        return ctypes.c_int.in_dll(ctypes.CDLL(C.__file__), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        return ctypes.c_int(0)

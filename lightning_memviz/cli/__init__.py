@@ -1,0 +1,93 @@
+"""The command line. Exit 0 is success, 1 an exceeded budget, and 2 bad input."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from lightning_memviz import __version__
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.model.units import printable
+
+_RUN = (
+    "a run's folder, a parent of runs (the newest is taken), one rank's capture, a torch.profiler trace, "
+    "or a CUDA memory snapshot"
+)
+_SIZES = "Sizes: 40GB counts in 1000s; 40GiB, '40 GiB' and 1.5g count in 1024s."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MemvizError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(argv)
+        from lightning_memviz.cli import commands  # numpy loads only once there is work to do
+
+        status: int = getattr(commands, arguments.command)(arguments)
+        return status
+    except BrokenPipeError:  # as when piped to `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (MemvizError, OSError) as error:
+        print(f"lightning-memviz: {printable(str(error))}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="lightning-memviz",
+        description="Work with saved memory profiles. No command imports torch.",
+        **_examples("summary lightning_logs", "forecast runs/batch2 runs/batch4 --budget 40GiB"),
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, runs: Sequence[str], *examples: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", **_examples(*examples))
+        for run in runs:
+            sub.add_argument(run, metavar=run.upper(), help=_RUN)
+        sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        return sub
+
+    command("summary", "print where the peak is", ["run"], "summary lightning_logs", "summary trace.json.gz --json")
+
+    sub = command("report", "make the page again", ["run"], "report lightning_logs", "report trace.json -o page.html")
+    sub.add_argument("-o", "--output", metavar="FILE", help="default: report.html in the run's folder, or FILE.html")
+
+    sub = command(
+        "compare", "show what changed from one run to another", "ab", "compare runs/full runs/lora -o diff.html"
+    )
+    sub.add_argument("-o", "--output", "--html", metavar="FILE", help="also write the comparison as a page")
+
+    sub = command(
+        "forecast",
+        "predict the peak at other batch sizes, from two short runs",
+        "ab",
+        "forecast runs/batch2 runs/batch4 --budget 40GiB",
+        "forecast runs/batch2 runs/batch4 --batch-size 64",
+    )
+    sub.add_argument("--budget", metavar="SIZE", help=f"find the largest batch that fits. {_SIZES}")
+    sub.add_argument("--batch-size", metavar="N", type=int, action="append", help="give the peak at this size")
+
+    sub = command(
+        "check",
+        "exit 1 if the peak is over a budget",
+        ["run"],
+        "check lightning_logs --max-peak 12GiB",
+        "check runs/new --baseline runs/main --tolerance 2%",
+    )
+    sub.add_argument("--max-peak", metavar="SIZE", help=_SIZES)
+    sub.add_argument("--baseline", metavar="RUN", help="a run whose peak this one must not pass")
+    sub.add_argument(
+        "--tolerance", metavar="AMOUNT", help="growth allowed over the baseline: 2%% or 100MiB (default: 0)"
+    )
+    return parser
+
+
+def _examples(*lines: str) -> dict[str, Any]:
+    epilog = "examples:\n" + "\n".join(f"  lightning-memviz {line}" for line in lines)
+    return {"epilog": epilog, "formatter_class": argparse.RawDescriptionHelpFormatter}

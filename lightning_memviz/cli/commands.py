@@ -1,0 +1,150 @@
+"""What each command does. ``cli`` parses the arguments and reports the errors."""
+
+import json
+import sys
+from argparse import Namespace
+from typing import Any
+
+from lightning_memviz.analysis.comparison import Comparison
+from lightning_memviz.analysis.forecast import Forecast
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.findings import diagnose, missing_ranks
+from lightning_memviz.loading import open_job
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import CATEGORIES
+from lightning_memviz.model.units import parse_size, parse_tolerance, printable
+from lightning_memviz.report import text, verdicts
+from lightning_memviz.store.files import FsPath
+from lightning_memviz.store.folder import REPORT
+
+
+def summary(arguments: Namespace) -> int:
+    job, source = _open(arguments.run, arguments)
+    findings, worst = diagnose(job), job.worst
+    measured = worst if worst and worst.peak is not None else None
+    data = {
+        "peak_bytes": worst.peak if worst else None,
+        "peak": worst.as_dict() if worst else None,
+        "categories": dict(zip(CATEGORIES, measured.by_category, strict=True)) if measured else None,
+        "largest_layers": [{"layer": n, "bytes": s} for n, s, _ in text.largest_layers(measured, 20)]
+        if measured
+        else [],
+        "batches": [batch.as_dict() for batch in job.batches],
+        "findings": [finding._asdict() for finding in findings],
+    }
+    page = source / REPORT
+    return _print(arguments, data, text.summary(job, findings, str(page) if page.exists() else None, brief=False))
+
+
+def report(arguments: Namespace) -> int:
+    from lightning_memviz.report.outputs import Outputs
+
+    job, source = _open(arguments.run, arguments)
+    outputs = Outputs(job)
+    _warn_of_damage(job)
+    if arguments.output is None and source.is_folder():
+        outputs.write(source)
+        page = source / REPORT
+    else:
+        page = _write_page(arguments.output or f"{source}.html", outputs.page)
+    return _print(arguments, {"report": str(page)}, f"Wrote {printable(str(page))}")
+
+
+def compare(arguments: Namespace) -> int:
+    comparison = Comparison.of(*_open_pair(arguments.a, arguments.b, arguments))
+    lines = verdicts.comparison(comparison)
+    if arguments.output:
+        from lightning_memviz.report.page import comparison_page
+
+        page = _write_page(arguments.output, comparison_page(comparison, arguments.a, arguments.b))
+        lines += f"\nWrote {printable(str(page))}"
+    data = {
+        "a": comparison.a.as_dict(),
+        "b": comparison.b.as_dict(),
+        "delta_bytes": comparison.delta_bytes,
+        "peak_moved": comparison.peak_moved,
+        "rows": [row.as_dict() for row in comparison.rows],
+    }
+    return _print(arguments, data, lines)
+
+
+def forecast(arguments: Namespace) -> int:
+    budget = None if arguments.budget is None else parse_size(arguments.budget)
+    predicted = Forecast(*_open_pair(arguments.a, arguments.b, arguments))
+    largest = None if budget is None else predicted.largest_batch(budget)
+    sizes = arguments.batch_size or []
+    if largest is not None:
+        sizes += [size for size in (largest, largest + 1) if size]
+    sizes = sorted(set(sizes)) or [predicted.batch_sizes[1] * 2**power for power in range(6)]
+    data = {
+        "device": predicted.device,
+        "budget_bytes": budget,
+        "largest_batch": largest,
+        "peaks": [
+            {"batch_size": size, "peak_bytes": predicted.peak_bytes(size), "range": predicted.peak_range(size)}
+            for size in sizes
+        ],
+        "notes": predicted.notes,
+    }
+    _print(arguments, data, verdicts.forecast(predicted, sizes, budget, largest))
+    return 1 if largest == 0 else 0
+
+
+def check(arguments: Namespace) -> int:
+    if arguments.max_peak is None and arguments.baseline is None:
+        raise MemvizError("check needs --max-peak or --baseline")
+    if arguments.tolerance is not None and arguments.baseline is None:
+        raise MemvizError("--tolerance goes with --baseline")
+    limits = [] if arguments.max_peak is None else [parse_size(arguments.max_peak)]
+    job, source = _open(arguments.run, arguments)
+    _warn_of_damage(job)
+    worst, comparison = job.measured_worst(str(source)), None
+    if arguments.baseline is not None:
+        comparison = Comparison.of(_open(arguments.baseline, arguments)[0], job)
+        limits.append(comparison.a.held + parse_tolerance(arguments.tolerance or "0", comparison.a.held))
+    # The peak of a run that ran out of memory is only how far it got.
+    ran_out = any(finding.code == "oom" for capture in job.captures for finding in capture.findings)
+    passed = worst.held <= min(limits) and not ran_out
+    data = {
+        "ok": passed,
+        "peak_bytes": worst.held,
+        "limit_bytes": min(limits),
+        "out_of_memory": ran_out,
+        "grew": [row.as_dict() for row in comparison.rows if row.delta_bytes > 0] if comparison else [],
+    }
+    _print(arguments, data, verdicts.check(job, worst, min(limits), comparison, ran_out=ran_out))
+    return 0 if passed else 1
+
+
+def _open(path: str, arguments: Namespace) -> tuple[Job, FsPath]:
+    job, source = open_job(path)
+    if source.path != FsPath.of(path).path:
+        text.show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
+    return job, source
+
+
+def _open_pair(a: str, b: str, arguments: Namespace) -> tuple[Job, Job]:
+    jobs = _open(a, arguments)[0], _open(b, arguments)[0]
+    for job in jobs:
+        _warn_of_damage(job)
+    return jobs
+
+
+def _warn_of_damage(job: Job) -> None:
+    for problem in (*job.problems, *missing_ranks.find(job)):
+        text.show(printable(problem.message), sys.stderr)
+
+
+def _write_page(path: str, page: str) -> FsPath:
+    source = FsPath.of(path)
+    if source.is_folder():
+        source = source / REPORT
+    elif source.exists() and not source.name.lower().endswith((".html", ".htm")):
+        raise MemvizError(f"{source}: will not overwrite a file that is not a page")
+    source.write(text.as_bytes(page))
+    return source
+
+
+def _print(arguments: Namespace, data: dict[str, Any], lines: str) -> int:
+    text.show(json.dumps(data, indent=2) if arguments.json else lines)
+    return 0

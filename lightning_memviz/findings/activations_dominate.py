@@ -1,0 +1,143 @@
+"""Activations hold most of the peak: which blocks to checkpoint."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_memviz.findings.what_if import MIN_BYTES, saving
+from lightning_memviz.model.blocks import Floats, Ints, Lifetimes, Mask
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import ACTIVATIONS, IN_BACKWARD, IN_FORWARD, TEMPORARIES
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.units import format_share
+from lightning_memviz.model.view import TableView
+
+MIN_ACTIVATION_SHARE = 0.3
+_PLANS_TRIED = 4
+
+
+class _Plan(NamedTuple):
+    location: str
+    advice: str
+    segments: list[list[str]]  # the layers of each checkpointed call
+
+
+def find(job: Job) -> Iterator[Finding]:
+    worst = job.steady_worst
+    if not worst or worst.by_category[ACTIVATIONS] < max(MIN_BYTES, MIN_ACTIVATION_SHARE * worst.held):
+        return
+    tried = [(saving(job, partial(_checkpointed, plan)), plan) for plan in _plans(worst)]
+    if not tried:
+        return
+    best = max(saved.size for saved, _ in tried)
+    saved, plan = next(
+        (saved, plan) for saved, plan in tried if saved.size >= best - abs(best) // 10
+    )  # the simplest that is as good
+    if saved.matters():
+        cause = f"Activations are {format_share(worst.by_category[ACTIVATIONS], worst.held)} of the peak."
+        yield saved.finding("activations_dominate", plan.location, cause, plan.advice)
+
+
+def _plans(batch: TracedBatch) -> list[_Plan]:
+    """For the containers that hold the most activations: each child by itself, and runs of children."""
+    order = {name: index for index, name in enumerate(batch.table.layers)}
+    children: dict[str, list[str]] = defaultdict(list)
+    for name in order:
+        if name:
+            children[name.rpartition(".")[0]].append(name)
+    tree = batch.tree(ACTIVATIONS)
+    held = {path: node.total_bytes for path, node in tree.walk() if len(children.get(path, ())) > 1}
+
+    def is_stack(parent: str) -> bool:
+        return all(child.rpartition(".")[2].isdigit() for child in children[parent])
+
+    each, runs = [], []
+    largest = sorted(held, key=lambda parent: -held[parent])[:_PLANS_TRIED]
+    for parent in sorted(largest, key=lambda parent: not is_stack(parent)):
+        members = children[parent]
+        blocks = [name for name in members if name in children]
+        if is_stack(parent) and len(blocks) == len(members):
+            pattern = f"{parent}.*" if parent else "*"
+            which = f"{pattern} ({len(members)} of them)" if parent else f"the model's {len(members)} blocks"
+            advice = f"Run each of {which} through torch.utils.checkpoint."
+            each.append(_Plan(pattern, advice, [[name] for name in members]))
+        elif is_stack(parent):
+            count = math.isqrt(len(members))
+            size = len(members) // count
+            advice = f"Run {parent or 'the model'} through checkpoint_sequential with {count} segments."
+            runs.append(_Plan(parent, advice, [members[i * size : (i + 1) * size] for i in range(count - 1)]))
+        elif blocks := [name for name in blocks if not is_stack(name) or len(children[name]) > 1]:
+            blocks = [name for name in blocks if (node := tree.find(name)) and node.total_bytes * 50 > held[parent]]
+            if len(blocks) > 1:
+                advice = f"Run each of {', '.join(blocks)} through torch.utils.checkpoint."
+                runs.append(_Plan(parent, advice, [[name] for name in blocks]))
+    return each + runs
+
+
+def _checkpointed(plan: _Plan, batch: TracedBatch, view: TableView) -> Lifetimes:
+    """A segment's activations go when its forward ends, and that forward runs again before its backward."""
+    segment_at = _segments_of_layers(plan, batch.table.layers)[view.layer_at]
+    forward, backward = (_extents(segment_at, view.phase_at == phase) for phase in (IN_FORWARD, IN_BACKWARD))
+    freed_at = view.blocks.freed_at.astype(float)
+    sizes, allocations, frees = [view.blocks.size], [view.blocks.allocated_at.astype(float)], [freed_at]
+    computed = np.flatnonzero((view.blocks.category == ACTIVATIONS) | (view.blocks.category == TEMPORARIES))
+    computed = computed[np.argsort(view.blocks.allocated_at[computed], kind="stable")]
+    allocation_order = view.blocks.allocated_at[computed]
+
+    previous_output, previous_end = None, -1
+    for segment in sorted(forward.keys() & backward.keys(), key=lambda each: forward[each]):
+        (first, last), (back_first, back_last) = forward[segment], backward[segment]
+        if first <= previous_end or back_first < last:
+            return view.blocks.lifetimes()  # called more than once a batch: too tangled to predict
+        if previous_output is not None:  # a checkpoint keeps its input
+            freed_at[previous_output] = max(freed_at[previous_output], back_last)
+        made = computed[
+            np.searchsorted(allocation_order, first) : np.searchsorted(allocation_order, last, side="right")
+        ]
+        saved = view.blocks.freed_at[made] >= back_first
+        left = view.blocks.freed_at[made] > last
+        previous_output, previous_end = _result(view, made[left], made[left & ~saved]), last
+
+        again = partial(_squeezed, first, last, back_first)
+        redone = (made != previous_output) | saved
+        sizes.append(view.blocks.size[made[redone]])
+        allocations.append(again(view.blocks.allocated_at[made[redone]]))
+        frees.append(np.where(saved, view.blocks.freed_at[made], again(view.blocks.freed_at[made]))[redone])
+        freed_at[made[saved]] = np.where(made[saved] == previous_output, back_first - 1, last + 0.5)
+    return Lifetimes(np.concatenate(sizes), np.concatenate(allocations), np.concatenate(frees))
+
+
+def _result(view: TableView, left: Ints, not_saved: Ints) -> int | None:
+    """Which of the blocks that outlive a segment's forward is its result.
+
+    The last one, unless that is a final norm's statistics, which are saved and are smaller than what went before.
+    """
+    if len(not_saved) and view.blocks.size[not_saved[-1]] > view.blocks.size[left[-1]]:
+        return int(not_saved[-1])
+    return int(left[-1]) if len(left) else None
+
+
+def _squeezed(first: int, last: int, before: int, events: Ints) -> Floats:
+    """Events from ``first`` to ``last``, moved in their order into the instant before another."""
+    return np.interp(events, [first - 1, last + 1], [before - 1, before - 0.01])
+
+
+def _segments_of_layers(plan: _Plan, layers: list[str]) -> Ints:
+    segment_of = {name: index for index, names in enumerate(plan.segments) for name in names}
+    for name in layers:  # parents come first
+        if name and name not in segment_of and (parent := name.rpartition(".")[0]) in segment_of:
+            segment_of[name] = segment_of[parent]
+    return np.array([segment_of.get(name, -1) for name in layers])
+
+
+def _extents(segment_at: Ints, chosen: Mask) -> dict[int, tuple[int, int]]:
+    """The first and last chosen event of each segment."""
+    events = np.flatnonzero(chosen & (segment_at >= 0))
+    segments, first = np.unique(segment_at[events], return_index=True)
+    _, from_end = np.unique(segment_at[events][::-1], return_index=True)
+    extents = zip(events[first].tolist(), events[::-1][from_end].tolist(), strict=True)
+    return dict(zip(segments.tolist(), extents, strict=True))

@@ -1,0 +1,48 @@
+"""torch keeps far more memory reserved than its tensors ever needed at once."""
+
+from collections.abc import Iterator
+
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.units import MIB, format_share, format_size
+
+MIN_BYTES = 128 * MIB
+MIN_SHARE = 0.2  # of what is reserved
+
+
+def advice(expandable: bool) -> str:
+    if expandable:
+        return "Expandable segments are on already: use fewer different shapes, for example by padding lengths."
+    return "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+
+
+def find(job: Job) -> Iterator[Finding]:
+    found = filter(None, (_on_rank(job, worst) for worst in job.worst_by_rank))
+    yield from sorted(found, key=lambda finding: -(finding.bytes or 0))[:1]
+
+
+def _on_rank(job: Job, worst: TracedBatch) -> Finding | None:
+    """The gap must be there at the last two times that it was seen, and must have been reserved during this run."""
+    batches = [each for each in job.by_rank[worst.rank] if each.table.device == worst.table.device]
+    samples = worst.capture.history if worst.table.device == worst.capture.setup.device else []
+    if not all(len(each.table.reserved.size) for each in (batches[0], batches[-1])):
+        return None
+    by_step = {
+        each.trace.position.step: int(each.table.reserved.size[-1])
+        for each in batches
+        if each.table.measured and len(each.table.reserved.size)
+    }
+    by_step.update((sample.step, sample.reserved_bytes) for sample in samples if sample.reserved_bytes is not None)
+    if len(by_step) < 2:
+        return None
+    reserved = min(by_step[step] for step in sorted(by_step)[-2:])
+    needed = max([worst.held, *(sample.max_allocated_bytes or 0 for sample in samples)])
+    gap = reserved - worst.capture.setup.private_pool_bytes - needed
+    if reserved <= int(batches[0].table.reserved.size[0]) or gap < max(MIN_BYTES, MIN_SHARE * reserved):
+        return None
+    message = (
+        f"torch keeps {format_size(reserved)} reserved, but the highest measured peak is {format_size(needed)}. "
+        f"{format_size(gap)} ({format_share(gap, reserved)}) are free blocks that did not fit later "
+        f"requests. {advice(worst.capture.setup.expandable_segments)}"
+    )
+    return Finding("fragmentation", worst.rank, worst.table.device, gap, message)

@@ -1,0 +1,60 @@
+"""FSDP with the whole model in one unit gathers all of it at once."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_memviz.findings.what_if import MIN_BYTES_OF_A_SETTING, saving
+from lightning_memviz.model.blocks import Lifetimes
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import COMMUNICATION, PARAMETERS
+from lightning_memviz.model.run import Finding
+from lightning_memviz.model.tree import MemoryTree
+from lightning_memviz.model.units import format_size
+from lightning_memviz.model.view import TableView
+
+
+def find(job: Job) -> Iterator[Finding]:
+    worst = job.steady_worst
+    if not worst or job.world_size == 1 or len(worst.capture.setup.fsdp_units) != 1:
+        return
+    model = _whole_model(job)
+    gathered = model.total_bytes
+    if not gathered or gathered <= worst.by_category[PARAMETERS]:
+        return
+    # The blocks are the children of the first layer that is not nearly all in one child.
+    node = model
+    while (largest := max(node.children.values(), key=lambda child: child.total_bytes, default=None)) and (
+        largest.children and largest.total_bytes * 2 > gathered
+    ):
+        node = largest
+    share = largest.total_bytes / gathered if largest else 1
+
+    def wrapped(batch: TracedBatch, view: TableView) -> Lifetimes:
+        """The running block and the one that is prefetched."""
+        scale = np.where(view.blocks.category == COMMUNICATION, min(2 * share, 1), 1)
+        return Lifetimes((view.blocks.size * scale).astype(np.int64), view.blocks.allocated_at, view.blocks.freed_at)
+
+    if share <= 0.75 and gathered >= MIN_BYTES_OF_A_SETTING:
+        saved = saving(job, wrapped)
+        message = (
+            f"FSDP wraps the model as one unit, so each rank gathers all {format_size(gathered)} of its parameters "
+            "at once. Wrap each block: give FSDPStrategy an auto_wrap_policy, or call fully_shard on each."
+        )
+        estimate = f" With two blocks gathered at a time, that would save about {format_size(saved.size)} of the peak."
+        unit = worst.capture.setup.fsdp_units[0]
+        yield Finding("fsdp_single_unit", worst.rank, unit, gathered, message + (estimate if saved.size else ""))
+
+
+def _whole_model(job: Job) -> MemoryTree:
+    """The sharded parameters at full size. A rank's slice of a flat parameter shows only some of them."""
+    sizes = {}
+    for batch in job.worst_by_rank:
+        table, blocks = batch.table, batch.table.blocks
+        shards = blocks.select((blocks.category == PARAMETERS) & (blocks.unsharded_size > 0))
+        for layer, tensor, size in zip(shards.layer, shards.tensor, shards.unsharded_size.tolist(), strict=True):
+            sizes[table.layers[layer], table.tensors[tensor]] = size
+    tree = MemoryTree()
+    for (layer, _), size in sizes.items():
+        tree.add(layer, size)
+    return tree

@@ -1,0 +1,140 @@
+"""What an out-of-memory exception, and the stack at the time, tell."""
+
+import linecache
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_memviz.capture.frames import is_installed, variables
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.scan.walker import node_of
+from lightning_memviz.model.events import FailedAllocation
+from lightning_memviz.model.labels import HOST, STEP_METHODS
+from lightning_memviz.model.units import parse_size
+
+_HOST_MESSAGES = ("can't allocate memory", "not enough memory", "std::bad_alloc")
+_DEVICE_MESSAGES = (
+    "out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+)
+_REQUEST = re.compile(r"(?:(?:[Tt]ried|Unable) to allocate|Requested(?: size)? *:) (\d+(?:\.\d*)? (?:bytes|[KMGT]iB))")
+_DEVICE_INDEX = re.compile(r"\b(?:GPU|on device) (\d+)")
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_memviz")
+
+Stack = list[tuple[FrameType, int]]  # each frame with its line, the outermost first
+
+
+class _Line(NamedTuple):
+    file: str
+    number: int
+
+
+def out_of_memory_in(exception: BaseException) -> BaseException | None:
+    """The failed allocation that this exception is, or was raised while handling."""
+    cause: BaseException | None = exception
+    for _ in range(8):
+        if cause is None:
+            break
+        if isinstance(cause, torch.OutOfMemoryError | MemoryError):
+            return cause
+        if isinstance(cause, RuntimeError) and any(text in str(cause) for text in _HOST_MESSAGES + _DEVICE_MESSAGES):
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+def read_message(error: BaseException, device: torch.device) -> FailedAllocation:
+    """The failure is on ``device``, unless the message names another."""
+    message = str(error)
+    size, index = _REQUEST.search(message), _DEVICE_INDEX.search(message)
+    if isinstance(error, MemoryError) or any(text in message for text in _HOST_MESSAGES):
+        failed = HOST
+    elif index:
+        failed = f"{'cuda' if device.type == HOST else device.type}:{index[1]}"
+    else:
+        failed = str(device)
+    return FailedAllocation(failed, parse_size(size[1]) if size else None)
+
+
+def stack_of(error: BaseException) -> Stack:
+    return list(traceback.walk_tb(error.__traceback__))
+
+
+def current_stack(training_thread: int) -> Stack:
+    """On CUDA, backward has a thread of its own. The stack of the thread that waits for it comes first."""
+    stack = list(traceback.walk_stack(sys._getframe(1)))
+    if training_thread != threading.get_ident():
+        # No variable may hold our own frame: that cycle would keep the whole stack's tensors alive.
+        stack += traceback.walk_stack(sys._current_frames()[training_thread])
+    return [(frame, line) for frame, line in reversed(stack) if _package_of(frame) != "lightning_memviz"]
+
+
+def locate(failure: FailedAllocation, frames: Stack, layers: Layers) -> FailedAllocation:
+    modules = (layers.name_of.get(id(variables(frame).get("self"))) for frame, _ in reversed(frames))
+    layer = next((name for name in modules if name is not None), None)
+    phase = _phase([frame for frame, _ in frames], layer is not None)
+    # Under Lightning the LightningModule is on the stack in every phase, which says nothing of where backward was.
+    if phase != "forward" and not layer:
+        layer = None
+    return failure._replace(phase=phase, layer=layer, source=_source(frames))
+
+
+def local_values(frames: Stack) -> list[Any]:
+    """The variables of the failed calls. Their tensors and graphs are the batch's activations."""
+    values: list[Any] = []
+    in_step = False  # the script's own variables, further out, count only if they have a graph
+    for frame, _ in frames:
+        in_step |= _is_frameworks(frame)
+        for value in variables(frame).values():
+            if issubclass(type(value), torch.Tensor):
+                values += [value] if in_step or node_of(value) else []
+            elif in_step and issubclass(type(value), list | tuple | dict):
+                values.append(value)
+    return values
+
+
+def _is_frameworks(frame: FrameType) -> bool:
+    return _package_of(frame) in _FRAMEWORKS
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _phase(frames: list[FrameType], in_module: bool) -> str:
+    calls = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames]
+    if any(module == "torch.autograd" and function in ("backward", "grad") for module, function in calls):
+        return "backward"
+    # Lightning runs forward inside the optimizer's step, so the innermost sign decides.
+    for module, function in reversed(calls):
+        if function in STEP_METHODS or (function == "forward" and in_module):
+            return "forward"
+        if module.startswith("torch.optim") or function in ("optimizer_step", "clip_gradients"):
+            return "optimizer"
+    return "other"
+
+
+def _source(frames: Stack) -> str:
+    """The innermost line of the user's own code; failing that, of any library but torch and Lightning."""
+    candidates = [
+        _Line(frame.f_code.co_filename, line)
+        for frame, line in (*reversed(frames), *_callers(frames))
+        if not _is_frameworks(frame)
+    ]
+    for file, line in sorted(candidates, key=lambda candidate: is_installed(candidate.file)):
+        return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+    return ""
+
+
+def _callers(frames: Stack) -> Iterator[tuple[FrameType, int]]:
+    for outermost, _ in frames[:1]:
+        if outermost.f_back:
+            yield from traceback.walk_stack(outermost.f_back)

@@ -1,0 +1,157 @@
+"""A Lightning Trainer as the job that is measured."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_memviz.capture import strategies
+from lightning_memviz.capture.adapter import Progress, Root, TrainingAdapter
+from lightning_memviz.capture.layers import class_name
+from lightning_memviz.capture.torch_private.tensors import version_of
+
+_LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+_LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
+_ONE_DEVICE = "SingleDeviceStrategy"
+_KNOWN_STRATEGIES = {_ONE_DEVICE, *strategies.LIGHTNING_STRATEGIES}
+_PACKAGES = ("lightning.", "pytorch_lightning.")
+_SAMPLED_PARAMETERS = 16
+
+
+class LightningAdapter(TrainingAdapter):
+    """``lightning.pytorch`` and ``pytorch_lightning`` have distinct classes, so these are told by their names."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.hook_optimizers = not trainer.lightning_module.automatic_optimization
+        self.log_every_n_steps = vars(trainer).get("log_every_n_steps")
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return list(vars(self._trainer)["callbacks"])  # Lightning does not declare this attribute
+
+    @property
+    @override
+    def name(self) -> str:
+        return class_name(self._trainer.lightning_module)
+
+    @property
+    @override
+    def device(self) -> torch.device:
+        device: torch.device = self._trainer.strategy.root_device
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @override
+    def model(self) -> nn.Module:
+        model = self._trainer.strategy.model
+        # Another strategy's wrapper would put names of its own into the layers' paths.
+        return self._trainer.lightning_module if model is None or self.has_unknown_strategy() else model
+
+    @override
+    def optimizers(self) -> Sequence[Optimizer]:
+        return [each for each in self._trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
+
+    @override
+    def roots(self) -> list[Root]:
+        trainer = self._trainer
+        roots = [Root(type(callback).__name__, callback) for callback in self.callbacks]
+        taken: set[str] = set()
+        for index, root in enumerate(roots):
+            if root.name in taken:
+                roots[index] = root._replace(name=f"Trainer.callbacks[{index}]")
+            taken.add(root.name)
+        if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+            roots.append(Root(type(datamodule).__name__, datamodule))
+        roots += [Root(f"Trainer.{name}", getattr(trainer, name), framework=True) for name in _LOADERS + _LOOPS]
+        return [*roots, Root("Trainer", trainer)]
+
+    @override
+    def excluded(self) -> list[Any]:
+        counters = (value for loop in self._loops() for name, value in vars(loop).items() if name.endswith("_progress"))
+        return [*self._trainer.loggers, vars(self._trainer)["profiler"], *counters]
+
+    @override
+    def reset_each_epoch(self) -> list[Any]:
+        """The metrics that were given to ``self.log``."""
+        collections = (vars(loop).get("_results") or {} for loop in self._loops())
+        return [getattr(result, "value", None) for results in collections for result in results.values()]
+
+    @override
+    def other_profiler(self) -> str | None:
+        return (
+            "Lightning's PyTorchProfiler"
+            if "PyTorchProfiler" in _class_names(vars(self._trainer)["profiler"])
+            else None
+        )
+
+    @override
+    def strategy_name(self) -> str:
+        return type(self._trainer.strategy).__name__
+
+    @override
+    def has_unknown_strategy(self) -> bool:
+        strategy = self._trainer.strategy
+        stock = next(kind for kind in type(strategy).__mro__ if kind.__module__.startswith(_PACKAGES))
+        if stock is type(strategy) or stock.__name__ not in _KNOWN_STRATEGIES:
+            return stock.__name__ not in _KNOWN_STRATEGIES
+        # A subclass counts as known while it wraps the model as its parent does.
+        if stock.__name__ == strategies.DDP.lightning_name and self._trainer.state.fn == "fit":
+            return not isinstance(strategy.model, nn.parallel.DistributedDataParallel)
+        return stock.__name__ == _ONE_DEVICE
+
+    @override
+    def loggers(self) -> Sequence[Any]:
+        return self._trainer.loggers
+
+    @override
+    def broadcast(self, message: list[str]) -> list[str]:
+        return self._trainer.strategy.broadcast(message)
+
+    @override
+    def default_folder(self) -> str:
+        """``<trainer.log_dir>/memviz``, without the broadcast that reading that property is."""
+        trainer = self._trainer
+        base = None
+        if trainer.loggers:
+            first = trainer.loggers[0]
+            versioned = {"TensorBoardLogger", "CSVLogger"} & _class_names(first)
+            base = first.log_dir if versioned else first.save_dir
+        return f"{os.fspath(base or trainer.default_root_dir).rstrip('/')}/memviz"
+
+    @override
+    def logger_step(self) -> int:
+        """The step that ``self.log`` uses."""
+        return int(getattr(self._trainer.fit_loop.epoch_loop, "_batches_that_stepped", self._trainer.global_step))
+
+    @override
+    def progress(self) -> Progress:
+        return Progress(self._trainer.current_epoch, self._trainer.global_step)
+
+    @override
+    def is_last_of_step(self) -> bool | None:
+        return None if self.hook_optimizers else not self._trainer.fit_loop._should_accumulate()
+
+    @override
+    def update_counter(self) -> int | None:
+        """Lightning does not count the steps of raw optimizers, so some parameters' version counters are added."""
+        counter: int = self._trainer.global_step
+        if not self.hook_optimizers:
+            return counter
+        groups = [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
+        for parameters in groups:
+            counter += sum(map(version_of, parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1]))
+        return counter if groups else None
+
+    def _loops(self) -> list[Any]:
+        epoch = self._trainer.fit_loop.epoch_loop
+        inner = (epoch, epoch.val_loop, epoch.automatic_optimization, epoch.manual_optimization)
+        return [*(getattr(self._trainer, name) for name in _LOOPS), *inner]
+
+
+def _class_names(instance: object) -> set[str]:
+    return {kind.__name__ for kind in type(instance).__mro__}

@@ -1,0 +1,48 @@
+"""From a path to a job."""
+
+import os
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.findings.out_of_memory.post_mortem import Evidence
+from lightning_memviz.model.job import Job
+from lightning_memviz.replay.importers import profiler_trace, snapshot
+from lightning_memviz.store import codec, integrity
+from lightning_memviz.store.files import FsPath, read_document
+from lightning_memviz.store.reader import newest_run, read_run
+
+
+def open_job(path: str | os.PathLike[str]) -> tuple[Job, FsPath]:
+    """The job, and where it was found: below ``path``, if that is a parent of runs."""
+    source = FsPath.of(path)
+    try:
+        if not source.exists():
+            raise MemvizError(f"{source}: no such file or folder")
+        return _from_folder(source) if source.is_folder() else (_from_file(source), source)
+    except OSError as error:
+        raise MemvizError(f"{source}: {error.strerror or error}") from error
+
+
+def _from_folder(source: FsPath) -> tuple[Job, FsPath]:
+    folder = newest_run(source)
+    if folder is None:
+        raise MemvizError(f"{source}: no memviz capture in or below this folder")
+    captures, problems = read_run(folder)
+    if not captures:
+        raise MemvizError(problems[0].message if problems else f"{folder}: the run saved nothing")
+    return Job(captures, problems), folder
+
+
+def _from_file(source: FsPath) -> Job:
+    document = read_document(source)
+    try:
+        if profiler_trace.is_trace(document):
+            capture = profiler_trace.to_capture(document, source.name)
+        elif snapshot.is_snapshot(document):
+            capture, failures = snapshot.to_capture(document, source.name)
+            capture.findings += [Evidence.from_snapshot(capture, each).post_mortem(capture, None) for each in failures]
+        else:
+            capture = codec.from_document(document)
+        integrity.check(capture)
+    except MemvizError as error:
+        raise MemvizError(f"{source}: {error}") from error
+    return Job([capture], whole=False)

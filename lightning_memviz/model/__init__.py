@@ -1,0 +1,1 @@
+"""Plain data: events, the block table, a run, the tree and units."""

@@ -1,0 +1,154 @@
+"""What is recorded of one batch, and is then replayed. None of it is stored.
+
+All times are nanoseconds on one clock.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MAX_EVENTS = 1_000_000  # in one batch
+
+# ---- What the allocator did
+
+
+@dataclass(slots=True)
+class Event:
+    """An allocation or a free."""
+
+    time: int
+    address: int
+    size: int  # negative for a free
+    rounding: int = 0  # the part of the size that the allocator added to the request
+    reserved: int | None = None  # the allocator's reserved total afterwards, if it has one
+    total: int | None = None  # its allocated total afterwards, where other events may be missing
+
+
+class LiveBlock(NamedTuple):
+    size: int
+    rounding: int
+
+
+@dataclass
+class DeviceEvents:
+    events: list[Event] = field(default_factory=list)  # in any order
+    # Every block that was held at the start, by address. A source that knows this misses no event either.
+    initial: dict[int, LiveBlock] | None = None
+    initial_reserved: int | None = None
+    peak_reserved: int | None = None
+    expandable_segments: bool = False
+    private_pool_bytes: int = 0
+    failure_time: int | None = None  # when an allocation last failed
+    # The stream of each block that is held at the end and has the size of a cuBLAS workspace, by address:
+    possible_workspaces: dict[int, int] = field(default_factory=dict)
+
+
+# ---- What was running
+
+
+@dataclass(slots=True)
+class Span:
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class LayerCall(Span):
+    """A module's forward. It made the autograd nodes from ``first_node`` up to, but not including, ``next_node``."""
+
+    layer: str
+    first_node: int
+    next_node: int
+    is_wrapper: bool = False  # DDP or FSDP, whose own allocations are communication
+
+
+@dataclass(slots=True)
+class BackwardNode(Span):
+    """An autograd node, running in backward. One that only accumulates a gradient has no sequence number."""
+
+    number: int | None
+
+
+@dataclass(slots=True)
+class Sharding(Span):
+    """FSDP gathers, reduces or frees the parameters of a unit."""
+
+    unit: str | None
+
+
+@dataclass(slots=True)
+class Collective(Span):
+    """A collective operator, whose result may live on as an activation."""
+
+
+@dataclass(slots=True)
+class OptimizerStep(Span):
+    pass
+
+
+@dataclass(slots=True)
+class PhaseChange(Span):
+    """An instant at which the front end says which phase begins."""
+
+    phase: int
+
+
+# ---- What the tensor scans found
+
+# The category of a step's result. It says only that the block has an owner. Its lifetime decides the category.
+RESULT = -1
+
+
+@dataclass(slots=True)
+class StorageSlice:
+    """Bytes of one storage that have one name. Most storages are one slice."""
+
+    layer: str
+    category: int
+    tensor: str
+    size: int
+    unsharded_size: int = 0
+
+
+Storages = dict[str, dict[int, list[StorageSlice]]]  # by device and address
+
+
+@dataclass(slots=True)
+class Scan:
+    time: int
+    storages: Storages
+
+
+@dataclass(slots=True)
+class StorageFreed:
+    """A weak reference to a scanned storage has died. The CPU's allocator reports no free of a block that old."""
+
+    time: int
+    device: str
+    address: int
+
+
+# ---- All of it
+
+
+@dataclass
+class Recording:
+    start: int
+    layers: list[str] = field(default_factory=list)  # in the model's order
+    devices: dict[str, DeviceEvents] = field(default_factory=dict)  # those whose events were recorded
+    spans: list[Span] = field(default_factory=list)
+    scans: list[Scan] = field(default_factory=list)  # the first and the last are complete, and the others partial
+    freed_storages: list[StorageFreed] = field(default_factory=list)
+    start_totals: dict[str, int] = field(default_factory=dict)  # from the counters, by device
+    outside: dict[str, int | None] = field(default_factory=dict)  # bytes in use on a device that are not torch's
+    complete: bool = True  # False where an exception ended the batch
+
+
+class FailedAllocation(NamedTuple):
+    """What is not known is None or empty."""
+
+    device: str
+    size: int | None
+    free: int | None = None  # what the allocator could still have taken from the device
+    phase: str = "other"
+    layer: str | None = None
+    source: str = ""  # the file, the line's number and its text

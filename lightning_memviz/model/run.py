@@ -1,0 +1,112 @@
+"""What one rank records of a run. ``store.schema`` says how it is written to a file."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_memviz.model.blocks import BlockTable
+from lightning_memviz.model.labels import HOST, NOT_MEASURED
+
+_MAX_FINDINGS = 32
+
+
+@dataclass
+class Position:
+    """Which batch of the run."""
+
+    stage: str
+    step: int
+    epoch: int | None = None
+    global_step: int | None = None
+    batch_idx: int | None = None
+    batch_size: int | None = None
+
+
+@dataclass
+class Trace:
+    """One traced batch."""
+
+    index: int
+    position: Position
+    tables: list[BlockTable]
+    compiled: list[str] = field(default_factory=list)  # layers that stand for a whole compiled region
+    complete: bool = True  # False when an exception ended the batch
+    warmup: bool = False  # cuDNN may have been trying out algorithms, with workspaces that later batches do not need
+
+
+class Sample(NamedTuple):
+    """The counters at one moment of the run."""
+
+    stage: str
+    step: int
+    batch: int  # batches of any stage finished so far
+    seconds: float
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    max_allocated_bytes: int | None
+    device_used_bytes: int | None
+    host_rss_bytes: int
+    worker_bytes: int
+
+
+class Finding(NamedTuple):
+    code: str
+    rank: int | None
+    location: str
+    bytes: int | None
+    message: str
+
+
+class Point(NamedTuple):
+    """What was held when the user asked."""
+
+    label: str
+    step: int
+    lines: list[str]
+
+
+@dataclass
+class Setup:
+    """What the findings and the report need to know of the job."""
+
+    model: str = ""
+    strategy: str = ""
+    torch_version: str = ""
+    device: str = HOST
+    capacity_bytes: int | None = None
+    optimizers: list[str] = field(default_factory=list)
+    unfused_optimizers: list[str] = field(default_factory=list)  # those that offer fused=True and run without it
+    ddp_copies_gradients: bool = False
+    fsdp_units: list[str] = field(default_factory=list)
+    expandable_segments: bool = False
+    private_pool_bytes: int = 0  # reserved for CUDA graphs or a MemPool, and of no use to other tensors
+
+
+@dataclass
+class Capture:
+    """All that one rank recorded."""
+
+    run_id: str
+    started: float
+    rank: int = 0
+    world_size: int = 1
+    revision: int = 0  # rises with each save, to tell which of a rank's files is the newest
+    finished: bool = False
+    setup: Setup = field(default_factory=Setup)
+    traces: list[Trace] = field(default_factory=list)
+    history: list[Sample] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # those that only the live run could make
+    points: list[Point] = field(default_factory=list)
+
+    @classmethod
+    def new(cls, rank: int, world_size: int) -> "Capture":
+        now = time.time()
+        started = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(now))}.{int(now % 1 * 1e6):06d}"
+        return cls(f"{started}-{uuid.uuid4().hex[:8]}", now, rank, world_size)
+
+    def note_gap(self, location: str, message: str) -> None:
+        """Say once that something was not measured."""
+        finding = Finding(NOT_MEASURED, self.rank, location, None, message)
+        if finding not in self.findings and len(self.findings) < _MAX_FINDINGS:
+            self.findings.append(finding)

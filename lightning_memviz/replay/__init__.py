@@ -1,0 +1,39 @@
+"""Replays a recording into block tables, in which every block has an owner, a category and a lifetime."""
+
+from collections.abc import Sequence
+
+from lightning_memviz.model.blocks import BlockTable
+from lightning_memviz.model.events import Recording
+from lightning_memviz.model.labels import HOST
+from lightning_memviz.replay import classify, repair
+from lightning_memviz.replay.draft import ExtraPasses
+from lightning_memviz.replay.finish import finish
+from lightning_memviz.replay.pair import pair
+from lightning_memviz.replay.phases import PhaseTimeline
+
+
+def replay(recording: Recording, strategies: Sequence[ExtraPasses] = ()) -> list[BlockTable]:
+    """One table a device, the host's last."""
+    timeline = PhaseTimeline(recording.spans, recording.start)
+    tables = []
+    for device in _devices_in_use(recording):
+        draft = pair(recording, timeline, device)
+
+        repair.end_blocks_that_the_last_scan_missed(draft)
+        repair.end_blocks_where_the_total_falls(draft)
+        for strategy in strategies:
+            strategy.repair(draft)
+
+        classify.by_lifetime(draft)
+        for strategy in strategies:
+            strategy.classify(draft)
+        classify.name_workspaces(draft)
+
+        tables.append(finish(draft))
+    return tables
+
+
+def _devices_in_use(recording: Recording) -> list[str]:
+    devices = {device for device, recorded in recording.devices.items() if recorded.events or recorded.initial}
+    devices.update(device for scan in recording.scans for device, storages in scan.storages.items() if storages)
+    return sorted(devices or {HOST}, key=lambda device: (device == HOST, device))

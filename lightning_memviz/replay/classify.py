@@ -1,0 +1,64 @@
+"""The third pass: gives a layer and a category to the blocks that no scan has named."""
+
+from collections import Counter
+
+import numpy as np
+
+from lightning_memviz.model.labels import (
+    ACTIVATIONS,
+    COMMUNICATION,
+    IN_BACKWARD,
+    IN_FORWARD,
+    IN_OTHER,
+    OTHER,
+    TEMPORARIES,
+    WORKSPACE,
+)
+from lightning_memviz.replay.draft import Draft
+from lightning_memviz.replay.phases import Activity
+
+
+def by_lifetime(draft: Draft) -> None:
+    """A block belongs to the layer that was running when it was allocated. How long it lived tells its category."""
+    blocks = draft.blocks
+    made_in = draft.running.select(blocks.allocated_at)
+
+    backward_starts = np.searchsorted(draft.times, np.array(draft.timeline.backward_starts, dtype=np.int64))
+    following = np.searchsorted(backward_starts, blocks.allocated_at, side="right")
+    has_backward = following < len(backward_starts)
+    next_backward = np.append(backward_starts, 0)[following]
+    kept_for_backward = np.isin(made_in.phase, (IN_FORWARD, IN_OTHER)) & (blocks.freed_at >= next_backward)
+
+    forward_end = np.searchsorted(draft.times, draft.timeline.forward_end)
+    left_by_forward = draft.outlives_batch() | ((blocks.allocated_at < forward_end) & (blocks.freed_at >= forward_end))
+    if draft.failed_at is not None and not draft.recording.complete:
+        left_by_forward |= blocks.freed_at > draft.failed_at  # the exception frees what backward would have used
+    is_activation = np.where(has_backward, kept_for_backward, left_by_forward & (made_in.phase == IN_FORWARD))
+
+    # A profiler's step may end between a forward and its backward.
+    awaits_backward = is_activation & has_backward & (next_backward == draft.event_count)
+    is_stray, by_collective = draft.strays(), made_in.activity == Activity.COLLECTIVE
+    rules = [  # the first that applies decides
+        (blocks.allocated_at == 0, OTHER),
+        ((made_in.activity == Activity.SHARDING) | (by_collective & is_stray), COMMUNICATION),
+        (is_stray & ~awaits_backward, OTHER),
+        (is_activation, ACTIVATIONS),
+        (by_collective, COMMUNICATION),
+    ]
+    blocks.category = np.select([applies for applies, _ in rules], [category for _, category in rules], TEMPORARIES)
+    blocks.layer = made_in.layer
+
+
+def name_workspaces(draft: Draft) -> None:
+    """cuBLAS keeps one workspace for each stream of the training thread, and one more for backward's thread."""
+    blocks, streams = draft.blocks, draft.recorded.possible_workspaces
+    if not streams:
+        return
+    ownerless = draft.outlives_batch() & draft.unnamed() & ~blocks.is_result
+    named: Counter[tuple[int, int]] = Counter()
+    for block in np.flatnonzero(ownerless & np.isin(blocks.address, list(streams))).tolist():
+        key = streams[blocks.address[block]], int(blocks.requested[block])
+        may_be_backwards = blocks.from_scan[block] or draft.running.phase[blocks.allocated_at[block]] == IN_BACKWARD
+        if named[key] < (2 if may_be_backwards else 1):
+            named[key] += 1
+            draft.name(block, OTHER, WORKSPACE)

@@ -1,0 +1,115 @@
+"""One device's block table while the passes of the replay work on it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from lightning_memviz.model.blocks import Blocks, Column, Columns, Ints, Mask
+from lightning_memviz.model.events import DeviceEvents, Recording, StorageSlice
+from lightning_memviz.replay.phases import PhaseTimeline
+
+NO_UNIT = -1
+
+
+@dataclass(eq=False)
+class DraftBlocks(Blocks):
+    """The table's columns, and what only the replay needs to know of each block."""
+
+    address: Column
+    from_scan: Column  # no event allocated it: a scan found it, or it is older than the batch
+    is_result: Column  # the step's result holds it
+    overwritten: Column  # its free was not recorded, and its address was used again
+
+    @classmethod
+    def of(cls, **columns: list[int]) -> "DraftBlocks":
+        """A column that is not given is all zero."""
+        flags, zeros = ("from_scan", "is_result", "overwritten"), [0] * len(columns["size"])
+        types = {name: bool if name in flags else np.int64 for name in cls.__dataclass_fields__}
+        return cls(**{name: np.array(columns.get(name, zeros), dtype=kind) for name, kind in types.items()})
+
+
+@dataclass(eq=False)
+class Running(Columns):
+    """What was running at each event. One entry more stands for the time after the batch."""
+
+    phase: Column
+    layer: Column
+    activity: Column
+    unit: Column  # the FSDP unit that is being served, as a layer; or NO_UNIT
+
+
+@dataclass
+class Draft:
+    recording: Recording
+    timeline: PhaseTimeline
+    device: str
+    times: Ints  # of each event
+    blocks: DraftBlocks
+    names: dict[int, list[StorageSlice]]  # what the scans call a block, by its position
+    totals: Ints | None  # the allocator's own count after each event, where our blocks may not add up to it
+    reserved: Ints | None
+    failed_at: int | None
+    layers: dict[str, int] = field(default_factory=lambda: {"": 0})  # each name's position in the table
+
+    @property
+    def recorded(self) -> DeviceEvents:
+        return self.recording.devices.get(self.device) or DeviceEvents()
+
+    @property
+    def is_measured(self) -> bool:
+        return self.device in self.recording.devices
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every block is known, so that a scan only gives it a name."""
+        return self.recorded.initial is not None
+
+    @property
+    def event_count(self) -> int:
+        return len(self.times)
+
+    @cached_property
+    def running(self) -> Running:
+        segments = self.timeline.segments
+        by_segment = Running(
+            phase=np.array([segment.phase for segment in segments]),
+            layer=np.array([self.layer_index(segment.context.layer) for segment in segments]),
+            activity=np.array([segment.context.activity for segment in segments]),
+            unit=np.array([self._unit_index(segment.context.unit) for segment in segments]),
+        )
+        segment_at = np.searchsorted([segment.start for segment in segments], self.times, side="right") - 1
+        return by_segment.select(np.append(segment_at, 0))
+
+    def layer_index(self, name: str) -> int:
+        return self.layers.setdefault(name, len(self.layers))
+
+    def outlives_batch(self) -> Mask:
+        outlives: Mask = self.blocks.freed_at == self.event_count
+        return outlives
+
+    def strays(self) -> Mask:
+        """The blocks that outlive a complete batch, although its result does not hold them."""
+        return self.outlives_batch() & ~self.blocks.is_result & self.recording.complete
+
+    def unnamed(self) -> Mask:
+        unnamed = np.ones(len(self.blocks.size), dtype=bool)
+        unnamed[list(self.names)] = False
+        return unnamed
+
+    def name(self, block: int, category: int, tensor: str) -> None:
+        """Name a block that no scan can see."""
+        size = int(self.blocks.size[block] - self.blocks.rounding[block])
+        self.names[block] = [StorageSlice("", category, tensor, size)]
+
+    def _unit_index(self, unit: str | None) -> int:
+        return NO_UNIT if unit is None else self.layer_index(unit)
+
+
+class ExtraPasses(Protocol):
+    """What a distributed strategy adds to the replay."""
+
+    def repair(self, draft: Draft) -> None: ...
+
+    def classify(self, draft: Draft) -> None: ...

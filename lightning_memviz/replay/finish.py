@@ -1,0 +1,88 @@
+"""The last pass: gives the blocks their names from the scans, and packs the table."""
+
+import numpy as np
+
+from lightning_memviz.model.blocks import Blocks, BlockTable, Ints, PhaseSegments, ReservedSteps, narrow
+from lightning_memviz.model.labels import INPUTS, OTHER
+from lightning_memviz.replay.draft import Draft
+
+
+def finish(draft: Draft) -> BlockTable:
+    tensors = {"": 0}
+    blocks = _with_names(draft, tensors)
+    if draft.totals is not None:
+        blocks = blocks.followed_by(_unexplained(draft.totals - blocks.totals(draft.event_count)))
+
+    events = np.arange(draft.event_count)
+    running = draft.running.select(events)
+    changes = _changes(running.phase, running.layer)
+    reserved = ReservedSteps()
+    if draft.reserved is not None:
+        reserved = ReservedSteps(events, draft.reserved).select(_changes(draft.reserved))
+    microseconds = (draft.times - draft.recording.start) // 1000
+    return BlockTable(
+        device=draft.device,
+        measured=draft.is_measured,
+        layers=list(draft.layers),
+        tensors=list(tensors),
+        blocks=blocks.select(blocks.size > 0).map(narrow),
+        time_us=narrow(np.maximum.accumulate(microseconds - events) + events),  # strictly rising
+        phases=PhaseSegments(events, running.phase, running.layer).select(changes).map(narrow),
+        reserved=reserved.map(narrow),
+        peak_reserved=draft.recorded.peak_reserved,
+        outside=draft.recording.outside.get(draft.device),
+        failed_at=draft.failed_at,
+    )
+
+
+def _with_names(draft: Draft, tensors: dict[str, int]) -> Blocks:
+    """A named block becomes one block for each slice of its storage."""
+    whole = Blocks(**{name: getattr(draft.blocks, name) for name in Blocks.__dataclass_fields__})
+    # What one layer made and another layer is called with is no input of the batch.
+    made_by_layer = ((whole.layer != 0) & ~draft.blocks.from_scan).tolist()
+    names = {at: slices for at, slices in draft.names.items() if slices[0].category != INPUTS or not made_by_layer[at]}
+    slices = [each for group in names.values() for each in group]
+    positions = np.array(list(names), dtype=np.int64)
+    counts = np.array(list(map(len, names.values())), dtype=np.int64)
+
+    named = whole.select(np.repeat(positions, counts))
+    named.size = _ints([each.size for each in slices])
+    named.layer = _ints([draft.layer_index(each.layer) for each in slices])
+    named.category = _ints([each.category for each in slices])
+    named.tensor = _ints([tensors.setdefault(each.tensor, len(tensors)) for each in slices])
+    named.unsharded_size = _ints([each.unsharded_size for each in slices])
+    # The last slice of a storage takes what the block has beyond it.
+    last = np.cumsum(counts) - 1
+    named.size[last] += whole.size[positions] - np.diff(np.cumsum(named.size)[last], prepend=0)
+    named.rounding = np.zeros_like(named.size)
+    named.rounding[last] = np.minimum(whole.rounding[positions], named.size[last])
+
+    unnamed = np.ones(len(whole.size), dtype=bool)
+    unnamed[positions] = False
+    return named.followed_by(whole.select(unnamed))
+
+
+def _unexplained(excess: Ints) -> Blocks:
+    """Blocks for what the allocator counts beyond ours: a new one each time that this changes."""
+    excess = np.maximum(excess, 0)
+    starts = _changes(excess)
+    zeros = np.zeros_like(starts)
+    return Blocks(
+        size=excess[starts],
+        allocated_at=starts,
+        freed_at=np.append(starts[1:], len(excess)),
+        layer=zeros,
+        category=zeros + OTHER,
+        tensor=zeros,
+        unsharded_size=zeros,
+        rounding=zeros,
+    )
+
+
+def _changes(*series: Ints) -> Ints:
+    """The first position, and each at which any of the series changes."""
+    return np.flatnonzero(np.diff(series, prepend=-1).any(axis=0))
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, dtype=np.int64)

@@ -1,0 +1,186 @@
+"""Reads a ``torch.profiler`` Chrome trace into a capture, through the same replay as a live batch."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.model.events import BackwardNode, DeviceEvents, Event, LayerCall, OptimizerStep, Recording, Span
+from lightning_memviz.model.labels import HOST, NOT_MEASURED, TRAIN
+from lightning_memviz.model.run import Capture, Finding, Position, Setup, Trace
+from lightning_memviz.replay import replay
+
+_DEVICE_TYPES = {0: HOST, 1: "cuda", 6: "hip", 12: "xpu", 13: "mps"}
+_STEP = re.compile(r"ProfilerStep#(\d+)")
+_NODE = "autograd::engine::evaluate_function"
+_STACK_MODULE = "nn.Module: "  # with_stack=True
+_LIGHTNING_MODULE = "[pl][module]"
+_MAX_DEPTH = 100
+
+
+class _Step(NamedTuple):
+    start: int
+    end: int
+    number: int
+
+
+class _Module(NamedTuple):
+    start: int
+    end: int
+    label: str
+
+
+class _Operator(NamedTuple):
+    """One of forward. Its number is the one that the next autograd node will get."""
+
+    time: int
+    number: int
+
+
+_TIME, _START = attrgetter("time"), attrgetter("start")
+
+
+def is_trace(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("traceEvents"), list)
+
+
+def to_capture(document: dict[str, Any], name: str) -> Capture:
+    try:
+        return _Reader(document).capture(name)
+    except MemvizError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        raise MemvizError(f"the trace is damaged ({error!r})") from error
+
+
+class _Reader:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._document = document
+        self._memory: dict[str, list[Event]] = defaultdict(list)
+        self._steps: list[_Step] = []
+        self._spans: list[Span] = []
+        self._modules: list[_Module] = []
+        self._operators: list[_Operator] = []
+        for event in document["traceEvents"]:
+            if event.get("name") == "[memory]":
+                self._read_memory(event)
+            elif event.get("ph") == "X" and event.get("cat") not in ("kernel", "gpu_user_annotation"):
+                self._read_span(event)
+
+    def _read_memory(self, event: dict[str, Any]) -> None:
+        args = event["args"]
+        if "Bytes" in args and "Addr" not in args:
+            raise MemvizError(
+                "the trace is too old: its memory events have no addresses. Record it again with a newer torch"
+            )
+        kind = _DEVICE_TYPES.get(args["Device Type"], f"device{args['Device Type']}")
+        device = kind if kind == HOST else f"{kind}:{int(args['Device Id'])}"
+        address, size, total = (int(args[key]) for key in ("Addr", "Bytes", "Total Allocated"))
+        reserved = None if device == HOST else int(args.get("Total Reserved", 0)) or None
+        self._memory[device].append(Event(_ns(event["ts"]), address, size, reserved=reserved, total=total))
+
+    def _read_span(self, event: dict[str, Any]) -> None:
+        name, start = event["name"], _ns(event["ts"])
+        end, args = start + _ns(event.get("dur", 0)), event.get("args", {})
+        number = int(args.get("Sequence number", -1))
+        if name.startswith(_NODE):
+            self._spans.append(BackwardNode(start, end, number if number >= 0 else None))
+        elif name.startswith("Optimizer.step#"):
+            self._spans.append(OptimizerStep(start, end))
+        elif name.startswith((_STACK_MODULE, _LIGHTNING_MODULE)):
+            self._modules.append(_Module(start, end, name))
+        elif step := _STEP.search(name):
+            self._steps.append(_Step(start, end, int(step[1])))
+        elif number >= 0 and not args.get("Fwd thread id"):
+            self._operators.append(_Operator(start, number))
+
+    def capture(self, name: str) -> Capture:
+        if not self._memory:
+            raise MemvizError("the trace has no memory events: record it with profile_memory=True")
+        for events in self._memory.values():
+            events.sort(key=_TIME)
+        spans = sorted(self._spans + self._module_spans(), key=_START)
+        steps = self._step_ranges([span.start for span in spans[:1]])
+
+        info = self._document.get("distributedInfo") or {}
+        rank = int(info.get("rank", 0))
+        capture = Capture(name, 0.0, rank, max(int(info.get("world_size", 1)), rank + 1), finished=True)
+        capture.setup = self._setup(name)
+        starts = [span.start for span in spans]
+        for index, (start, end, step) in enumerate(steps):
+            end = steps[index + 1].start if index + 1 < len(steps) else end
+            # Lightning's profiler ends a step after forward, so the steps on either side are needed to read this one.
+            before, after = steps[max(index - 1, 0)].start, max(steps[min(index + 1, len(steps) - 1)].end, end)
+            recording = self._recording(start, end, spans[bisect_left(starts, before) : bisect_left(starts, after)])
+            if recording.devices:
+                capture.traces.append(Trace(len(capture.traces), Position(TRAIN, step), replay(recording)))
+        if not capture.traces:
+            raise MemvizError("the trace has no memory events within its profiler steps")
+
+        message = (
+            "A profiler trace has no tensor scan, so parameters, gradients and optimizer state are all in `other`. "
+            "On the host, torch counts only what was allocated while a profiler ran."
+        )
+        if not self._modules:
+            message += " It names no layers either: record it with with_stack=True for those."
+        capture.findings.append(Finding(NOT_MEASURED, rank, "", None, message))
+        return capture
+
+    def _step_ranges(self, other_times: list[int]) -> list[_Step]:
+        times = sorted(event.time for events in self._memory.values() for event in events)
+        first, steps = min([times[0], *other_times]), sorted(self._steps)
+        if not steps:
+            return [_Step(first, times[-1] + 1, 0)]
+        if any(bisect_left(times, start) < bisect_left(times, end) for start, end, _ in steps):
+            return steps
+        # With stacks, torch 2.5 shrinks each step's range to a sliver at its end.
+        starts = [first, *(end for _, end, _ in steps)]
+        return [_Step(start, end, step) for start, (_, end, step) in zip(starts, steps, strict=False)]
+
+    def _recording(self, start: int, end: int, spans: list[Span]) -> Recording:
+        recording = Recording(
+            start, list(dict.fromkeys(span.layer for span in spans if type(span) is LayerCall)), spans=spans
+        )
+        for device, events in self._memory.items():
+            if within := events[bisect_left(events, start, key=_TIME) : bisect_left(events, end, key=_TIME)]:
+                recording.devices[device] = DeviceEvents(
+                    within, peak_reserved=max(each.reserved or 0 for each in within) or None
+                )
+        return recording
+
+    def _module_spans(self) -> list[Span]:
+        """Lightning's profiler gives the user's own names. Stacks give class names, to be joined into paths."""
+        named = [module for module in self._modules if module.label.startswith(_LIGHTNING_MODULE)]
+        self._operators.sort()
+        spans: list[Span] = []
+        around: list[LayerCall] = []
+        for start, end, label in sorted(named or self._modules, key=lambda module: (module.start, -module.end)):
+            while around and around[-1].end <= start:
+                around.pop()
+            if named:
+                layer = label.partition(": ")[2]
+            else:
+                layer = ".".join([*(outer.layer for outer in around[-1:]), label.removeprefix(_STACK_MODULE)])
+            if layer.count(".") >= _MAX_DEPTH:
+                raise MemvizError(f"its modules are nested past the limit of {_MAX_DEPTH} levels")
+            around.append(LayerCall(start, end, layer, self._next_node(start), self._next_node(end)))
+            spans.append(around[-1])
+        return spans
+
+    def _next_node(self, time: int) -> int:
+        following = bisect_left(self._operators, time, key=_TIME)
+        return self._operators[following].number if following < len(self._operators) else 2**62
+
+    def _setup(self, name: str) -> Setup:
+        setup = Setup(model=name, strategy="torch.profiler trace")
+        setup.device = min(self._memory, key=lambda device: (device == HOST, -len(self._memory[device])))
+        for properties in self._document.get("deviceProperties") or ():
+            if f"cuda:{properties.get('id')}" == setup.device:
+                setup.capacity_bytes = int(properties.get("totalGlobalMem", 0)) or None
+        return setup
+
+
+def _ns(microseconds: float | str) -> int:
+    return microseconds * 1000 if isinstance(microseconds, int) else round(float(microseconds) * 1000)

@@ -1,0 +1,133 @@
+"""Reads a file of ``torch.cuda.memory._dump_snapshot`` into a capture, through the same replay as a live batch."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.model.events import FailedAllocation, PhaseChange, Recording
+from lightning_memviz.model.labels import (
+    IN_BACKWARD,
+    IN_FORWARD,
+    IN_OPTIMIZER,
+    IN_OTHER,
+    OTHER,
+    PHASES,
+    STEP_METHODS,
+    TRAIN,
+)
+from lightning_memviz.model.run import Capture, Position, Setup, Trace
+from lightning_memviz.model.units import MIB
+from lightning_memviz.replay import allocator_history, replay
+from lightning_memviz.replay.allocator_history import Snapshot
+from lightning_memviz.replay.draft import Draft
+
+_SEGMENT_SLACK = 20 * MIB  # the most that torch takes from the device beyond a request
+
+
+def is_snapshot(document: Any) -> bool:
+    return isinstance(document, dict) and "segments" in document and "device_traces" in document
+
+
+def to_capture(snapshot: Snapshot, name: str) -> tuple[Capture, list[FailedAllocation]]:
+    """The capture, and the allocations whose failure ended the history."""
+    try:
+        return _capture(snapshot, name)
+    except MemvizError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise MemvizError(f"the snapshot is damaged ({error!r})") from error
+
+
+def _capture(snapshot: Snapshot, name: str) -> tuple[Capture, list[FailedAllocation]]:
+    devices = allocator_history.read_devices(snapshot)
+    if not devices:
+        raise MemvizError("the snapshot is empty: the process had allocated nothing on a GPU")
+    main = max(devices, key=lambda device: (len(devices[device].events), len(devices[device].initial or ())))
+    capture = Capture(name, 0.0, finished=True, setup=Setup(name, "CUDA memory snapshot", device=main))
+    capture.setup.expandable_segments = devices[main].expandable_segments
+
+    tables, failures = [], []
+    for device, recorded in devices.items():
+        entries = snapshot["device_traces"][int(device.partition(":")[2])]
+        times = allocator_history.entry_times(entries) or [0]
+        changes, failure = _phase_changes(entries, times), _last_failure(device, entries)
+        recording = Recording(times[0] - 1, devices={device: recorded}, spans=[*changes], complete=not failure)
+        (table,) = replay(recording, [_LongLivedBlocks(changes)])
+        table.measured = bool(recorded.events or failure)
+        tables.append(table)
+        failures += [failure] if failure else []
+    capture.traces.append(Trace(0, Position(TRAIN, 0), tables, complete=not failures))
+
+    if any(table.measured for table in tables):
+        message = (
+            "A snapshot names no layers and no steps, so all of it is one batch. "
+            "What lives long, such as parameters, gradients and optimizer state, is in `other`."
+        )
+    else:
+        message = "The snapshot has no history, and so no peak: call torch.cuda.memory._record_memory_history() first."
+    capture.note_gap("", message)
+    return capture, failures
+
+
+class _LongLivedBlocks:
+    """No scan names the model's state here. It is what outlives the phase that allocated it, but for activations."""
+
+    def __init__(self, changes: list[PhaseChange]) -> None:
+        self._changes = changes
+
+    def repair(self, draft: Draft) -> None:
+        pass
+
+    def classify(self, draft: Draft) -> None:
+        if not self._changes:
+            return
+        blocks, after_the_end = draft.blocks, -1
+        segment = np.append(
+            np.searchsorted([each.start for each in self._changes], draft.times, "right"), after_the_end
+        )
+        phase = np.array([IN_OTHER, *(each.phase for each in self._changes), IN_OTHER])[segment]
+        made_in, freed_in = phase[blocks.allocated_at], phase[blocks.freed_at]
+        is_activation = (made_in == IN_FORWARD) | ((made_in == IN_OTHER) & (freed_in == IN_BACKWARD))
+        blocks.category[(segment[blocks.allocated_at] != segment[blocks.freed_at]) & ~is_activation] = OTHER
+
+
+def _phase_changes(entries: list[dict[str, Any]], times: list[int]) -> list[PhaseChange]:
+    """From the stack of each allocation, if stacks were recorded."""
+    stacks = [
+        (time, each.get("frames")) for time, each in zip(times, entries, strict=False) if each["action"] == "alloc"
+    ]
+    changes: list[PhaseChange] = []
+    for time, frames in stacks if any(frames for _, frames in stacks) else ():
+        phase = _phase_of(frames or [])
+        if not changes or phase != changes[-1].phase:
+            changes.append(PhaseChange(time, time, phase))
+    return changes
+
+
+def _phase_of(frames: list[dict[str, Any]]) -> int:
+    """The innermost frame comes first. Backward has a thread of its own, whose stack does not begin in a script."""
+    python = [frame for frame in frames if frame["filename"].endswith((".py", ">"))]
+    paths = [frame["filename"].replace("\\", "/") for frame in python]
+    if not python or "/torch/" in paths[-1]:
+        return IN_BACKWARD
+    for frame, path in zip(python, paths, strict=True):
+        if frame["name"] in ("forward", *STEP_METHODS):
+            return IN_FORWARD
+        if "/torch/autograd/" in path:
+            return IN_OTHER  # the gradient that backward starts from
+        if "/torch/optim/" in path:
+            return IN_OPTIMIZER
+    return IN_OTHER
+
+
+def _last_failure(device: str, entries: list[dict[str, Any]]) -> FailedAllocation | None:
+    """None if the program went on to allocate after it."""
+    last = next((entry for entry in reversed(entries) if entry["action"] in ("alloc", "oom")), None)
+    if not last or last["action"] != "oom":
+        return None
+    size, free = int(last["size"]), int(last["device_free"])
+    had_a_limit = free >= size + _SEGMENT_SLACK  # as from set_per_process_memory_fraction, which is not recorded
+    has_stacks = any(entry.get("frames") for entry in entries)
+    phase = _phase_of(last.get("frames") or []) if has_stacks else IN_OTHER
+    return FailedAllocation(device, size, None if had_a_limit else free, PHASES[phase])

@@ -1,0 +1,1 @@
+"""The live run: the recorder that the front ends drive, and its parts."""

@@ -1,0 +1,53 @@
+"""Says what a traced batch could not measure."""
+
+from collections.abc import Iterator
+
+from lightning_memviz.capture.tracer import Tracer
+from lightning_memviz.model.job import TracedBatch
+from lightning_memviz.model.labels import HOST, OTHER
+from lightning_memviz.model.units import MIB, layer_label
+from lightning_memviz.model.view import TableView
+
+_NAMED = 3
+
+
+def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[tuple[str, str]]:
+    """Each gap's location and message. They do not vary from batch to batch, so each is recorded once."""
+    scanner, table = tracer.scanner, batch.table
+    if tracer.not_recorded:
+        yield "", f"Peaks and activations were not measured, because {tracer.not_recorded}."
+    elif not table.measured:
+        yield "", f"Peaks and activations were not measured on {table.device}, which was not the job's device."
+    if not tracer.not_recorded and tracer.calls.was_displaced:
+        yield (
+            "",
+            (
+                "Totals are measured, but some activations and temporaries are not split by layer: "
+                "a debugger or another tool had Python's trace function."
+            ),
+        )
+    if compiled := scanner.layers.compiled:
+        names = ", ".join(map(layer_label, compiled[:_NAMED]))
+        more = f" and {len(compiled) - _NAMED} more" if len(compiled) > _NAMED else ""
+        yield (
+            compiled[0],
+            f"Totals are measured, but activations are not split by layer in compiled code: {names}{more}.",
+        )
+    for layer in scanner.layers.replicated:
+        yield layer, "What DataParallel's replica threads allocate is not measured by layer."
+    if scanner.adapter.has_unknown_strategy():
+        name = scanner.adapter.strategy_name()
+        yield (
+            name,
+            f"{name} is not a known strategy: its own shards and buffers are in `other`, or on the CPU not measured.",
+        )
+    if table.device == HOST and table.measured and batch.trace.complete:
+        if scanner.unfinished:
+            yield "", "The scan for retained tensors ran out of time, so the host's totals may be too low."
+        view = TableView(table)
+        if view.by_category(view.event_count - 1)[OTHER] > max(MIB, batch.held // 100):
+            message = (
+                "Some tensors outlive their batch with no owner that can be reached (a global, a closure or a cache). "
+                "The host keeps no total, so later batches leave them out."
+            )
+            yield "", message

@@ -1,0 +1,67 @@
+"""Keeps an error of ours from the user's run. Errors that we expect are handled where they arise."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_memviz.model.units import printable
+
+STRICT = "LIGHTNING_MEMVIZ_STRICT"  # set to 1, errors are raised; our tests do so, or the guard would hide bugs
+
+
+class Guard:
+    """Turns an error into one warning.
+
+    Args:
+        on_failure: Takes away all that we have put in place. Gets the cause.
+    """
+
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self.failed = False
+        self._on_failure = on_failure
+        self._warned: set[str] = set()
+
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a part of the measurement. After its first error, none is called again."""
+        if self.failed:
+            return None
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            self.failed = True
+            with contextlib.suppress(Exception):
+                self._on_failure(_cause(error))
+            if os.environ.get(STRICT) == "1":
+                raise
+            warn(f"stopped measuring after an error, and training goes on: {_cause(error)}")
+            return None
+
+    def protect(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: self.run(function, *args)
+
+    @contextlib.contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """For one destination of the results. Its failure costs no other, and is reported once."""
+        try:
+            yield
+        except Exception as error:
+            if os.environ.get(STRICT) == "1":
+                raise
+            if what not in self._warned:
+                self._warned.add(what)
+                warn(f"could not {what}, and training goes on: {_cause(error)}")
+
+
+def warn(message: str) -> None:
+    text = f"lightning_memviz: {printable(message)}"
+    try:
+        warnings.warn(text, stacklevel=2)
+    except Warning:  # the user has made warnings errors, and ours must not end the run
+        print(text, file=sys.stderr)
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

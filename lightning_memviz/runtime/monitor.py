@@ -1,0 +1,32 @@
+"""Samples the counters between batches, for the history of the whole run."""
+
+import time
+
+import torch
+
+from lightning_memviz.capture import counters
+from lightning_memviz.model.retention import thin_history
+from lightning_memviz.model.run import Capture, Sample
+
+
+class Monitor:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._host = counters.HostCounters()
+
+    def sample(self, device: torch.device, stage: str, step: int, batches: int) -> None:
+        on_device, workers = counters.read_device(device), self._host.workers()
+        sample = Sample(
+            stage=stage,
+            step=step,
+            batch=batches,
+            seconds=round(time.time() - self._capture.started, 3),
+            allocated_bytes=on_device.allocated,
+            reserved_bytes=on_device.reserved,
+            max_allocated_bytes=on_device.max_allocated,
+            device_used_bytes=on_device.used,
+            host_rss_bytes=self._host.own() + workers,
+            worker_bytes=workers,
+        )
+        self._capture.history.append(sample)
+        self._capture.history = thin_history(self._capture.history)

@@ -1,0 +1,45 @@
+"""The front ends' arguments, checked at construction."""
+
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any
+
+DEFAULT_LOG_EVERY_N_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Options:
+    dirpath: str | os.PathLike[str] | None
+    trace_steps: int
+    trace_every_n_steps: int | None
+    log_every_n_steps: int | None
+    verbose: bool
+
+    def __post_init__(self) -> None:
+        if self.dirpath is not None and not isinstance(self.dirpath, str | os.PathLike):
+            raise TypeError(f"dirpath must be a path or None, got {self.dirpath!r}")
+        if self.dirpath == "":
+            raise ValueError("dirpath must not be empty: pass None for the default")
+        _check_count("trace_steps", self.trace_steps, 0)
+        for name in ("trace_every_n_steps", "log_every_n_steps"):
+            if getattr(self, name) is not None:
+                _check_count(name, getattr(self, name), 1)
+        if not isinstance(self.verbose, bool):
+            raise TypeError(f"verbose must be True or False, got {self.verbose!r}")
+
+    @property
+    def folder(self) -> str | None:
+        return None if self.dirpath is None else os.fspath(self.dirpath)
+
+    def as_dict(self) -> dict[str, Any]:
+        """With built-in types alone."""
+        counts = {name: int(value) for name, value in vars(self).items() if "steps" in name and value is not None}
+        return {**vars(self), **counts, "dirpath": self.folder}
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")

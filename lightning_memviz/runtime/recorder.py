@@ -1,0 +1,209 @@
+"""One run on one rank. A front end says what is happening, and the recorder does the rest."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+from lightning_memviz.capture.adapter import TrainingAdapter
+from lightning_memviz.findings.leaks.detector import SCAN_EVERY, LeakDetector
+from lightning_memviz.findings.out_of_memory.observer import OutOfMemoryObserver
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import TRAIN
+from lightning_memviz.model.run import Capture, Finding
+from lightning_memviz.report import text
+from lightning_memviz.runtime.batches import Batches
+from lightning_memviz.runtime.guard import Guard, warn
+from lightning_memviz.runtime.monitor import Monitor
+from lightning_memviz.runtime.options import DEFAULT_LOG_EVERY_N_STEPS, Options
+from lightning_memviz.runtime.publisher import Occasion, Publisher
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def _guarded(
+    method: Callable[Concatenate["Recorder", TrainingAdapter, _Arguments], None],
+) -> Callable[Concatenate["Recorder", _Arguments], None]:
+    """The method runs only between ``start`` and the end, gets the adapter, and lets no error of ours out."""
+
+    @functools.wraps(method)
+    def call(self: "Recorder", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if self._adapter:
+            self._guard.run(method, self, self._adapter, *args, **kwargs)
+
+    return call
+
+
+class Recorder:
+    """Call ``start``, then tell it of each batch, and end with ``finish`` or ``fail``. It can be started again."""
+
+    def __init__(self, options: Options, rank: int, world_size: int) -> None:
+        self._options = options
+        self._guard = Guard(self._abandon)
+        self._capture = Capture.new(rank, world_size)
+        self._publisher = Publisher(self._capture, options, self._guard)
+        self._batches = Batches(self._capture, options, self._guard, self._publisher.archive)
+        self._monitor = Monitor(self._capture)
+        self._leaks = LeakDetector(self._capture, self._batches.schedule.batches, self._warn_of)
+        # From `start` to the end:
+        self._adapter: TrainingAdapter | None = None
+        self._observer: OutOfMemoryObserver | None = None
+        self._batches_at_start = 0
+
+    @property
+    def is_running(self) -> bool:
+        return self._adapter is not None
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._batches.schedule.batches or self._capture.findings)
+
+    @property
+    def folder(self) -> str | None:
+        folder = self._publisher.archive.folder
+        return str(folder) if folder else None
+
+    def job(self) -> Job:
+        """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
+        return self._publisher.archive.job()
+
+    def start(self, adapter: TrainingAdapter) -> None:
+        """Every rank must call this."""
+        self._guard.run(self._start, adapter)
+
+    @_guarded
+    def find_folder(self, adapter: TrainingAdapter, tell: Callable[[str], None]) -> None:
+        """The ranks agree on the folder when it is first needed. This does it now, for one who needs its name."""
+        self._publisher.archive.join()
+        if self.folder:
+            with self._guard.attempt("tell the parent process where the files are"):
+                tell(self.folder)
+
+    @_guarded
+    def epoch_start(self, adapter: TrainingAdapter) -> None:
+        self._batches.schedule.has_updated(adapter.update_counter())  # a resume may have changed the weights since
+
+    @_guarded
+    def batch_start(self, adapter: TrainingAdapter, stage: str, batch: Any, batch_idx: int | None = None) -> None:
+        self._forget_caught_errors()
+        self._batches.start(adapter, stage, batch, batch_idx)
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._batches.tracer is not None
+
+    @_guarded
+    def change_phase(self, adapter: TrainingAdapter, phase: int) -> None:
+        if self._batches.tracer:
+            self._batches.tracer.change_phase(phase)
+
+    @_guarded
+    def batch_end(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None = None) -> None:
+        self._end_batch(adapter, batch, results, batch_idx)
+
+    @_guarded
+    def epoch_edge(self, adapter: TrainingAdapter, ended_stage: str | None) -> None:
+        self._batches.drop()
+        if self._batches.schedule.batches:
+            self._leaks.at_epoch_edge(adapter, ended_stage)
+            self._publisher.archive.save_state()
+
+    @_guarded
+    def point(self, adapter: TrainingAdapter, label: str) -> None:
+        self._batches.add_point(adapter, label)
+        self._publisher.archive.save_state(now=True)
+        self._publisher.write_log()
+
+    @_guarded
+    def finish(self, adapter: TrainingAdapter) -> None:
+        tracer = self._batches.tracer
+        if tracer and tracer.first_call is not None:  # a plain loop has called the model since its last step
+            self._end_batch(adapter, None, None, None)
+        self._batches.drop()
+        has_news = self._batches.schedule.batches.total() > self._batches_at_start or self._capture.points
+        self._capture.finished = True
+        if has_news or self._capture.world_size > 1:  # other ranks may have had batches
+            self._leaks.scan(adapter)
+            self._publish(adapter, Occasion.END)
+        self._stop()
+
+    @_guarded
+    def fail(self, adapter: TrainingAdapter, exception: BaseException) -> None:
+        ran_out = self._explain_failure(adapter, exception)
+        self._batches.drop()
+        if ran_out:
+            self._leaks.scan(adapter)
+        self._capture.finished = True
+        if ran_out or self._batches.schedule.batches:
+            self._publish(adapter, Occasion.FAILURE)
+        self._stop()
+
+    @_guarded
+    def process_exits(self, adapter: TrainingAdapter, exception: BaseException | None) -> None:
+        """The run failed, and nobody said so. There is time only for a post-mortem. ``exception`` may be unknown."""
+        self._explain_failure(adapter, exception)
+
+    def _start(self, adapter: TrainingAdapter) -> None:
+        self._adapter = adapter
+        self._observer = OutOfMemoryObserver(adapter, self._guard.attempt)
+        self._batches_at_start = self._batches.schedule.batches.total()
+        self._capture.finished = False
+        self._publisher.start(adapter)
+
+    def _end_batch(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None) -> None:
+        self._forget_caught_errors()
+        schedule = self._batches.schedule
+        step = schedule.step
+        if not (stage := self._batches.end(adapter, batch, results, batch_idx)):
+            return
+        count = schedule.batches[stage]
+        if not count % SCAN_EVERY:
+            self._leaks.after_batch(adapter, count)
+            self._publisher.archive.save_state()
+
+        every = self._options.log_every_n_steps or adapter.log_every_n_steps or DEFAULT_LOG_EVERY_N_STEPS
+        step_ended = schedule.step > step
+        logs_scalars = step_ended and not schedule.step % every
+        if logs_scalars or (stage != TRAIN and not count % every):
+            self._monitor.sample(adapter.device, stage, step, schedule.batches.total())
+        if step_ended and not self._publisher.has_published and self._capture.traces and schedule.is_past_first_steps:
+            self._publish(adapter, Occasion.FIRST_STEPS)
+        elif logs_scalars:
+            self._publisher.log_scalars(adapter, self._batches.worst)
+
+    def _explain_failure(self, adapter: TrainingAdapter, exception: BaseException | None) -> bool:
+        """If the run ran out of memory, print and save the post-mortem."""
+        self._publisher.archive.join(0)
+        if not self._observer or not (evidence := self._observer.evidence(exception)):
+            return False
+        finding = evidence.post_mortem(self._capture, self._batches.end_in_failure(adapter))
+        self._capture.findings.append(finding)
+        text.show(f"\n{text.post_mortem(finding, self._capture.world_size)}", sys.stderr)
+        self._publisher.archive.save_state(now=True)
+        return True
+
+    def _forget_caught_errors(self) -> None:
+        if self._observer:
+            self._observer.forget()
+
+    def _publish(self, adapter: TrainingAdapter, occasion: Occasion) -> None:
+        self._batches.describe_setup_once(adapter)
+        self._publisher.publish(adapter, occasion, self._batches.worst)
+
+    def _warn_of(self, finding: Finding) -> None:
+        rank = f" on rank {finding.rank}" if self._capture.world_size > 1 else ""
+        warn(f"{finding.code}{rank}: {finding.message}")
+
+    def _stop(self) -> None:
+        """Let go of the model. The user may keep the callback long after it."""
+        if self._observer:
+            self._observer.close()
+        self._adapter = self._observer = None
+
+    def _abandon(self, cause: str) -> None:
+        self._stop()
+        self._batches.drop()
+        self._capture.note_gap(
+            "", f"Nothing was measured after an error at step {self._batches.schedule.step}: {cause}"
+        )
+        self._publisher.archive.send_last()

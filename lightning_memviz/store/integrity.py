@@ -1,0 +1,43 @@
+"""Checks a capture from a file well enough that no analysis can trip over it."""
+
+import numpy as np
+
+from lightning_memviz.model.blocks import MAX_NUMBER, BlockTable, Column, Columns
+from lightning_memviz.model.labels import CATEGORIES, PHASES
+from lightning_memviz.model.run import Capture
+from lightning_memviz.store.fields import require
+
+MAX_LAYER_DEPTH = 200
+
+
+def check(capture: Capture) -> None:
+    for trace in capture.traces:
+        for table in trace.tables:
+            _check_table(table)
+
+
+def _check_table(table: BlockTable) -> None:
+    events, layers = len(table.time_us), len(table.layers)
+    require(events > 0 and int(table.time_us.max()) < MAX_NUMBER, "time_us")
+    require(table.layers[:1] == [""] and table.tensors[:1] == [""], "layers")
+    if max(map(len, table.layers)) >= MAX_LAYER_DEPTH:
+        require(max(layer.count(".") for layer in table.layers) < MAX_LAYER_DEPTH, "layers")
+    require(table.failed_at is None or 0 <= table.failed_at < events, "failed_at")
+
+    limits = {"layer": layers, "category": len(CATEGORIES), "tensor": len(table.tensors), "phase": len(PHASES)}
+    limits.update(allocated_at=events, freed_at=events + 1, start=events)
+    for columns in (table.blocks, table.phases, table.reserved):
+        _check_columns(columns, limits)
+    require(bool((table.blocks.allocated_at < table.blocks.freed_at).all()), "freed_at")
+    require(_starts_at_zero_and_rises(table.phases.start), "phases")
+    require(not len(table.reserved.start) or _starts_at_zero_and_rises(table.reserved.start), "reserved")
+
+
+def _check_columns(columns: Columns, limits: dict[str, int]) -> None:
+    length = max(map(len, vars(columns).values()))
+    for name, column in vars(columns).items():
+        require(len(column) == length and int(column.max(initial=0)) < limits.get(name, MAX_NUMBER), name)
+
+
+def _starts_at_zero_and_rises(column: Column) -> bool:
+    return len(column) > 0 and column[0] == 0 and bool(np.all(column[:-1] < column[1:]))
