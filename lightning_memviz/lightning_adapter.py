@@ -114,7 +114,7 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def default_folder(self) -> str:
-        """``<trainer.log_dir>/memviz``, without the broadcast that reading that property is."""
+        """``<trainer.log_dir>/memviz``. That property is not used, because reading it is a broadcast."""
         trainer = self._trainer
         base = None
         if trainer.loggers:

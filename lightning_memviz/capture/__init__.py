@@ -1,1 +1,1 @@
-"""Everything that touches torch: allocator events, the census, layer marks and counters."""
+"""Everything that touches torch: the event sources, the call tracer, the tensor scan and the counters."""
