@@ -108,7 +108,7 @@ class MemoryVizCallback(_Callback):
         if next((each for each in adapter.callbacks if isinstance(each, MemoryVizCallback)), self) is not self:
             warn("this Trainer has more than one MemoryVizCallback: only the first measures.")
             return
-        same_owners = self._owners is not None and self._owners[0]() is trainer and self._owners[1]() is pl_module
+        same_owners = [id(owner()) for owner in self._owners or ()] == [id(trainer), id(pl_module)]
         # Testing joins the run of the fit before it. So does a fit after one with no batches, as the Tuner's is.
         if not self._recorder or not same_owners or (stage == "fit" and self._recorder.has_results):
             self._recorder = Recorder(self._options, trainer.global_rank, trainer.world_size)
@@ -174,6 +174,12 @@ class MemoryVizCallback(_Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
             self._recorder.epoch_edge(TRAIN)
+            self._recorder.epoch_end_hooks(TRAIN)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder:
+            self._recorder.epoch_edge(None)
 
     # ---- Validation, test and predict
 
@@ -200,6 +206,10 @@ class MemoryVizCallback(_Callback):
         if self._recorder:
             self._recorder.batch_end(batch, outputs, batch_idx)
 
+    def _on_evaluation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder and trainer.state.stage:
+            self._recorder.epoch_end_hooks(trainer.state.stage.value)
+
     def _on_evaluation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder and trainer.state.stage:
             self._recorder.epoch_edge(None if trainer.sanity_checking else trainer.state.stage.value)
@@ -207,12 +217,13 @@ class MemoryVizCallback(_Callback):
     on_validation_start = on_test_start = on_predict_start = _on_evaluation_start
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_evaluation_batch_start
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _on_evaluation_epoch_end
     on_validation_end = on_test_end = on_predict_end = _on_evaluation_end
 
     # ---- Helpers
 
     def _tell_parent(self, trainer: Trainer) -> None:
-        """A barrier of Lightning's has passed since ``setup``, so rank 0 has chosen the folder."""
+        """In a spawned or forked worker, leave the folder's name where the parent process finds it."""
         if self._recorder and self._handoff.in_worker and trainer.local_rank == 0:
             self._recorder.find_folder(self._handoff.leave)
 

@@ -1,5 +1,6 @@
 """A Lightning Trainer as the job that is measured."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +14,13 @@ from typing_extensions import override
 from lightning_memviz.capture import strategies
 from lightning_memviz.capture.adapter import Progress, Root, TrainingAdapter
 from lightning_memviz.capture.layers import class_name
-from lightning_memviz.capture.torch_private.tensors import version_of
+from lightning_memviz.capture.updates import weights_version
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 _ONE_DEVICE = "SingleDeviceStrategy"
 _KNOWN_STRATEGIES = {_ONE_DEVICE, *strategies.LIGHTNING_STRATEGIES}
 _PACKAGES = ("lightning.", "pytorch_lightning.")
-_SAMPLED_PARAMETERS = 16
 
 
 class LightningAdapter(TrainingAdapter):
@@ -28,7 +28,7 @@ class LightningAdapter(TrainingAdapter):
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self.hook_optimizers = not trainer.lightning_module.automatic_optimization
+        self.follow_optimizers = not trainer.lightning_module.automatic_optimization
         self.log_every_n_steps = vars(trainer).get("log_every_n_steps")
 
     @property
@@ -120,7 +120,8 @@ class LightningAdapter(TrainingAdapter):
         if trainer.loggers:
             first = trainer.loggers[0]
             versioned = {"TensorBoardLogger", "CSVLogger"} & _class_names(first)
-            base = first.log_dir if versioned else first.save_dir
+            # MLflow would take a folder of ours in its file store for a damaged experiment.
+            base = first.log_dir if versioned else None if "MLFlowLogger" in _class_names(first) else first.save_dir
         return f"{os.fspath(base or trainer.default_root_dir).rstrip('/')}/memviz"
 
     @override
@@ -134,18 +135,40 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def is_last_of_step(self) -> bool | None:
-        return None if self.hook_optimizers else not self._trainer.fit_loop._should_accumulate()
+        return None if self.follow_optimizers else not self._trainer.fit_loop._should_accumulate()
+
+    @override
+    def batches_left(self, batch_idx: int) -> int | None:
+        trainer = self._trainer
+        if trainer.training:
+            is_last_step = 0 <= trainer.max_steps <= trainer.global_step + 1
+            counts: Any = batch_idx + 1 if trainer.is_last_batch or is_last_step else trainer.num_training_batches
+        elif trainer.predicting:
+            counts = trainer.num_predict_batches
+        else:
+            counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        count, *of_other_loaders = (counts if isinstance(counts, list) else [counts]) or [math.inf]
+        return None if of_other_loaders or count == math.inf else int(count) - batch_idx - 1
+
+    @override
+    def forbids_fused_optimizers(self) -> bool:
+        """Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
+        trainer = self._trainer
+        if "MixedPrecision" not in _class_names(trainer.precision_plugin):
+            return False
+        own_classes = (
+            kind for kind in type(trainer.lightning_module).__mro__ if not kind.__module__.startswith(_PACKAGES)
+        )
+        code = (getattr(member, "__code__", None) for kind in own_classes for member in vars(kind).values())
+        return bool(trainer.gradient_clip_val) or any("clip_gradients" in each.co_names for each in code if each)
 
     @override
     def update_counter(self) -> int | None:
         """Lightning does not count the steps of raw optimizers, so some parameters' version counters are added."""
         counter: int = self._trainer.global_step
-        if not self.hook_optimizers:
+        if not self.follow_optimizers:
             return counter
-        groups = [group["params"] for optimizer in self.optimizers() for group in optimizer.param_groups]
-        for parameters in groups:
-            counter += sum(map(version_of, parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1]))
-        return counter if groups else None
+        return counter + weights_version(self) if self.optimizers() else None
 
     def _loops(self) -> list[Any]:
         epoch = self._trainer.fit_loop.epoch_loop

@@ -7,7 +7,8 @@ import functools
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any
 
 State = dict[str, Any]
@@ -89,7 +90,11 @@ def _old_member(module: str, member: str) -> Any:
 
 
 def register() -> None:
-    for name in {"run", *(old.rpartition(".")[0] for old in _MOVED)}:
-        module = ModuleType(f"{__package__}.{name}")
-        vars(module).update(__getattr__=functools.partial(_old_member, name), __path__=[])
-        sys.modules.setdefault(module.__name__, module)
+    for name in sorted({"run", *(old.rpartition(".")[0] for old in _MOVED)}):
+        module = module_from_spec(ModuleSpec(f"{__package__}.{name}", None, is_package=True))
+        vars(module)["__getattr__"] = functools.partial(_old_member, name)
+        sys.modules[module.__name__] = module
+        # torch.load names what to allow as attributes: `lightning_memviz.run.options.Options`.
+        parent, _, child = module.__name__.rpartition(".")
+        if parent in sys.modules:
+            setattr(sys.modules[parent], child, module)

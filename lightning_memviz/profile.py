@@ -4,7 +4,7 @@ import html
 import logging
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.analysis.forecast import Forecast
@@ -32,6 +32,10 @@ class Profile:
     def __init__(self, job: Job, source: str | None = None) -> None:
         self._job = job
         self.source = source
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Tables that were cached in the pickle are made again, because this release may have more columns."""
+        self._job, self.source = state["_job"], state["source"]
 
     @cached_property
     def batches(self) -> "pd.DataFrame":
@@ -70,8 +74,11 @@ class Profile:
 
     @property
     def peak_bytes(self) -> int | None:
-        """The highest peak of any rank, on its accelerator if it has one. None if none was measured."""
-        return self._job.worst.peak if self._job.worst else None
+        """The highest peak that is known for any rank, on its accelerator if it has one. None if none was measured.
+
+        On CUDA that is the peak of the whole run, also if it fell outside the traced batches.
+        """
+        return self._job.peak_bytes
 
     def tree(
         self,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -147,7 +148,7 @@ class _Loop(TrainingAdapter):
 
     @override
     def model(self) -> nn.Module:
-        devices = (parameter.device for parameter in self._model.parameters())
+        devices = (tensor.device for tensor in chain(self._model.parameters(), self._model.buffers()))
         self._device = next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
         return self._model
 

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy
 import torch
 from helpers import Lit, Stack, data, mlp, trainer
 from lightning.pytorch.loggers import CSVLogger
@@ -109,6 +110,28 @@ def free_gradients_early(model):
         optimizer.zero_grad()
 
     return optimizer_step
+
+
+class KeepsARangeOpen(Lit):
+    """Its range ends in the next batch. If a profiler had recorded it, that end would write to freed memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.range, self.zeros = None, []
+
+    def training_step(self, batch):
+        if self.range:
+            self.range.__exit__(None, None, None)
+        self.range = torch.profiler.record_function("step").__enter__()
+        return self.loss(batch)
+
+    def on_train_batch_end(self, *args):
+        self.zeros += [numpy.zeros(2**power, numpy.uint8) for power in range(18, 9, -1) for _ in range(32)]
+
+
+def open_range():
+    trainer(MemoryVizCallback("out"), strategy=CPUFSDP(), devices=2).fit(model := KeepsARangeOpen(), data(batches=12))
+    assert not any(each.any() for each in model.zeros)
 
 
 def plain_loop():

@@ -3,7 +3,9 @@
 import gc
 import json
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -20,6 +22,8 @@ from setups import Raw
 from torch.utils.data import DataLoader
 
 from lightning_memviz import MemoryVizCallback, load
+from lightning_memviz.store.files import FsPath
+from lightning_memviz.store.folder import claim
 
 TABLES = ("batches", "layers", "timeline", "history", "findings")
 COLUMNS = {
@@ -151,10 +155,10 @@ def test_a_skipped_batch_leaves_nothing_running():
     assert no_trace_of_us()
 
 
-def test_a_clearly_larger_batch_is_traced_a_bounded_number_of_times():
+def test_each_larger_batch_is_traced():
     sizes = [8, 8, 8, 8, 9, 16, 16, 8, *(32 * 2**power for power in range(7))]
     loader = DataLoader([[torch.randn(size, 32)] for size in sizes], batch_size=None)
-    assert list(fit(loader=loader).profile.batches.batch_size) == [8, 8, 8, 16, 32, 64, 128, 256]
+    assert list(fit(loader=loader).profile.batches.batch_size) == [8, 8, 8, 9, 16, *sizes[-7:]]
 
 
 def test_a_resumed_run_counts_from_its_own_start():
@@ -176,6 +180,31 @@ def test_another_runs_files_are_never_overwritten():
     assert held(callback.profile, category="parameters") == (32 * 8 + 8) * 4
     assert Path(fit(viz={"dirpath": "out"}).dirpath).name == "out-2"
     assert contents("out") == before
+
+
+def test_a_second_run_stays_in_the_bucket(tmp_path):
+    bucket = f"memory://{tmp_path.name}"
+    folders = [fit(viz={"dirpath": bucket}).dirpath for _ in range(2)]
+    assert [each.partition(tmp_path.name)[2] for each in folders] == ["", "/memviz-1"]
+
+
+@pytest.mark.parametrize("protocol", ["", "memory://"])
+def test_jobs_that_start_at_once_get_a_folder_each(protocol, tmp_path, monkeypatch):
+    """Every job is made to look before any of them writes."""
+    together, write = threading.Barrier(4), FsPath.write
+    waited = threading.local()
+
+    def write_late(path, content):
+        if "job" in path.name and not vars(waited):
+            waited.done = together.wait(10)
+        write(path, content)
+
+    monkeypatch.setattr(FsPath, "write", write_late)
+    base = FsPath.of(f"{protocol}{tmp_path}/out")
+    with ThreadPoolExecutor(4) as pool:
+        claims = list(pool.map(lambda job: claim(base, f"job{job}", 0), range(4)))
+    assert len({each.folder.path for each in claims}) == 4
+    assert [claim(base, f"job{job}", 1) for job in range(4)] == claims  # and their other ranks find them
 
 
 def test_a_folder_with_other_files_is_used_as_it_is(tmp_path):

@@ -1,6 +1,7 @@
 """Leaks, out-of-memory post-mortems and savings."""
 
 import collections
+import contextlib
 import weakref
 from functools import partial
 from pathlib import Path
@@ -461,3 +462,21 @@ def test_advice_saves_what_it_says(name):
     assert finding.bytes == pytest.approx(before.peak_bytes - after.peak_bytes, rel=0.1)
     assert not findings(after, code)
     assert list(before.findings.bytes) == sorted(before.findings.bytes, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options", "is_advised"),
+    [
+        (torch.optim.Adam, {"precision": "bf16-mixed"}, True),
+        (torch.optim.Adam, {"gradient_clip_val": 1.0}, True),
+        (torch.optim.Adam, {"precision": "bf16-mixed", "gradient_clip_val": 1.0}, False),
+        (partial(torch.optim.Adam, foreach=True), {}, False),
+    ],
+)
+def test_a_fused_optimizer_is_advised_only_where_it_runs(optimizer, options, is_advised):
+    def run(make):
+        return fit(Lit(mlp(2048, 2048), make), data(2048, batch_size=8), **options).profile
+
+    assert bool(findings(run(optimizer), "optimizer_temporaries")) == is_advised
+    with contextlib.nullcontext() if is_advised else pytest.raises(RuntimeError):
+        run(partial(optimizer, fused=True))

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.distributed import HashStore
 
 from lightning_memviz import load
-from lightning_memviz.runtime.exchange import Exchange, RankPayload
+from lightning_memviz.runtime.exchange import Announcement, Exchange, RankPayload
 
 JOBS = rank_jobs.__file__
 
@@ -66,9 +66,17 @@ def test_uneven_ranks(python):
 
 
 def test_two_nodes_with_separate_disks(python):
+    """As after an elastic restart, the nodes disagree on how many restarts there have been."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda rank: python(JOBS, "node", env={**shared, "NODE_RANK": rank}, timeout=120), "01"))
+        list(
+            pool.map(
+                lambda rank: python(
+                    JOBS, "node", env={**shared, "NODE_RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank}, timeout=120
+                ),
+                "01",
+            )
+        )
     assert (result("result0")["ranks"], result("result1")["ranks"]) == ([0, 1], [1])
     whole = load("node0")
     assert whole.findings.empty
@@ -90,6 +98,11 @@ def test_advice_on_strategies(python):
     assert load("view").findings.empty and load("many_units").findings.empty
 
 
+def test_a_range_that_outlives_a_traced_batch_under_fsdp_does_no_harm(python):
+    python(*torchrun(2), JOBS, "open_range", timeout=120)
+    assert load("out").batches.peak_bytes.notna().all()
+
+
 def test_plain_loop_on_all_ranks_or_on_one(python):
     python(*torchrun(2), JOBS, "plain_loop", timeout=120)
     assert set(load("all").batches["rank"]) == {0, 1}
@@ -97,9 +110,27 @@ def test_plain_loop_on_all_ranks_or_on_one(python):
     assert [each.rank for each in findings(load("alone"), "not_measured")] == [1]
 
 
+def joined(store, world_size, run_id="run"):
+    exchanges = [Exchange(store, rank, world_size) for rank in range(world_size)]
+    exchanges[0].announce(Announcement(run_id, "folder"))
+    assert all(each.join(1) == (run_id, "folder") for each in exchanges[1:])
+    return exchanges
+
+
+def test_an_old_announcement_is_not_joined():
+    store = HashStore()
+    joined(store, 2)
+    assert Exchange(store, 1, 2).join(0) is None  # as after a restart
+    assert Exchange(store, 2, 3).join(0) is None  # as after the job has grown
+    (alone := Exchange(store, 0, 2)).announce(Announcement("only on rank 0", "folder"))
+    alone.close()
+    assert Exchange(store, 1, 2).join(0) is None
+    joined(store, 2, "next")
+
+
 def test_scalars_are_the_largest_of_those_who_reported():
     store = HashStore()
-    first, second, _silent = (Exchange(store, rank, 3) for rank in range(3))
+    first, second, _silent = joined(store, 3)
     assert first.maxima({"a": 1.0}) == {"a": 1.0}
     second.maxima({"a": 5.0, "b": 1.0})
     assert first.maxima({"a": 1.0, "b": 2.0}) == {"a": 5.0, "b": 2.0}
@@ -117,7 +148,7 @@ def test_a_stuck_store_is_not_waited_for():
             return getattr(self.inner, name)
 
     store = Stuck()
-    first, second = Exchange(store, 0, 2), Exchange(store, 1, 2)
+    first, second = joined(store, 2)
     second.send(RankPayload(b"capture", 1, False))
     store.stuck = True
     assert first.maxima({"a": 1.0}) == {"a": 1.0}

@@ -67,7 +67,7 @@ def test_private_torch_names_are_in_one_package():
         return name.startswith("_") and not name.endswith("__")
 
     files = [file for file in FILES if knows_torch(file) and file.parent.name != "torch_private"]
-    not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate", "_adapter", "_guard"}
+    not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate", "_adapter", "_guard", "_held"}
     for file in files:
         assert not [
             name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))

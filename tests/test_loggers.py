@@ -99,6 +99,12 @@ def test_mlflow(tmp_path):
     assert (stored / "report.html").read_text() == callback.profile.to_html()
 
 
+def test_mlflows_file_store_gets_no_folder_of_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    callback = fit(logger=loggers.MLFlowLogger(save_dir=str(tmp_path / "mlruns")))
+    assert callback.dirpath == str(tmp_path / "memviz") and not (tmp_path / "mlruns/memviz").exists()
+
+
 def test_wandb(tmp_path):
     import wandb
 

@@ -300,11 +300,17 @@ def test_a_device_that_reports_no_events_is_not_measured(monkeypatch):
     assert len(profile.findings) == 1 and set(profile.history.reserved_bytes) == {2**21}
 
 
-def test_too_many_events_stop_the_tracing(monkeypatch, recwarn):
-    for module in ("base", "cpu_profiler"):
-        monkeypatch.setattr(f"lightning_memviz.capture.sources.{module}.MAX_EVENTS", 20)
-    stepped_aside(fit().profile, "limit of 20 events")
-    assert len(ours(recwarn)) == 1
+def test_a_batch_with_too_many_events_is_given_up_and_later_ones_are_traced(monkeypatch):
+    class LongAtFirst(Lit):
+        def training_step(self, batch, batch_idx):
+            for _ in range(1000 * (batch_idx == 0)):
+                batch[0].neg()
+            return self.loss(batch)
+
+    monkeypatch.setattr("lightning_memviz.capture.sources.base.MAX_EVENTS", 1000)
+    profile = fit(LongAtFirst()).profile
+    assert list(profile.batches.peak_bytes.isna()) == [True, False, False]
+    assert "limit of 1,000 events" in findings(profile, "not_measured")[0].message
 
 
 def broken(*args, **kwargs):
@@ -429,6 +435,16 @@ def test_a_long_run_levels_off():
     assert len(steps) == retention.MAX_TRACES and steps[:3] == [0, 1, 2] and 5000 in steps and steps[-1] == 19_950
     assert len(profile.history) <= retention.MAX_SAMPLES
     assert (profile.history.step.iloc[0], profile.history.step.iloc[-1]) == (0, 19_999)
+
+
+def test_a_finished_model_with_a_class_of_its_own_is_not_kept():
+    model = Lit(nn.Sequential(nn.Unflatten(1, (32, 1)), nn.utils.parametrizations.weight_norm(nn.Conv1d(32, 8, 1))))
+    model.net[1].kept = [torch.ones(4)]
+    weight = weakref.ref(model.net[1].parametrizations.weight.original1)
+    fit(model)
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_dataset_of_a_million_items_is_not_walked():

@@ -116,12 +116,20 @@ def test_reserved_memory_adds_up_to_what_nvidia_smi_says(show, report):
     parts = page.eval_on_selector_all("#device-parts > div", "parts => parts.map(part => +part.dataset.bytes)")
     reserved, context = worst.peak_reserved_bytes, 512 * 2**20
     assert parts == [worst.peak_bytes, reserved - worst.peak_bytes, context, 81_559 * 2**20 - reserved - context]
-    assert f"nvidia-smi shows about {format_size(profile.history.device_used_bytes.max())}" in page.inner_text(
-        "#device-sum"
-    )
+    assert f"nvidia-smi shows about {format_size(reserved + context)}" in page.inner_text("#device-sum")
     line = page.evaluate(OPTION, "timeline")["series"][-1]
     assert line["name"] == "reserved" and max(y for _, y in line["data"]) == reserved
     assert show(report).is_hidden("#device-section")
+
+
+def test_a_peak_that_was_not_traced_leads_the_page(show, report):
+    """In this fixture from the CUDA stand-in, an untraced batch took 100 MiB more."""
+    profile = load(Path(__file__).with_name("fixtures") / "version2")
+    assert profile.peak_bytes > profile.batches.peak_bytes.max() + 99 * 2**20
+    text = show(profile.to_html()).inner_text("#run-peak")
+    assert (
+        format_size(profile.peak_bytes) in text and "step 4" in text and not show(report).locator("#run-peak").count()
+    )
 
 
 def test_tree_controls(show, profile, report):

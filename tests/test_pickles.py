@@ -12,6 +12,7 @@ import torch
 from helpers import Lit, data, trainer
 from lightning.pytorch import Callback
 
+import lightning_memviz
 from lightning_memviz import MemoryVizCallback, load
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -30,6 +31,14 @@ def test_an_old_callback_keeps_its_arguments():
         trainer(callback).fit(Lit(), data(batches=8))
         assert Path(callback.dirpath).name.startswith("out")
         assert (list(callback.profile.batches.step), list(callback.profile.history.step)) == ([0, 1, 5], [6])
+
+
+def test_the_names_in_torch_loads_advice_for_an_old_callback_exist():
+    classes = lightning_memviz.run.options.Options, lightning_memviz.run.handoff.Handoff
+    assert [f"{each.__module__}.{each.__name__}" for each in classes] == [
+        "lightning_memviz.run.options.Options",
+        "lightning_memviz.run.handoff.Handoff",
+    ]
 
 
 def test_an_old_module_with_our_hooks_runs():

@@ -76,8 +76,8 @@ def test_each_ranks_peak_is_the_oracles(job, world, name):
         truth = run.truth[row.rank]["peaks"][key(row.stage, 0, row.batch_idx)]
         if name.startswith(("ddp", "zero")):
             assert row.peak_bytes == pytest.approx(truth, 0.001)
-        else:  # gloo can lose the frees of a unit's gather buffer and of its reduce buffer, which then end too early
-            unit = 0 if name == "tensor" else MODEL if name == "fsdp_one_unit" else BLOCK
+        else:  # gloo can lose the frees of an FSDP2 unit's gather buffer and of its reduce buffer, which end too early
+            unit = BLOCK if "fsdp2" in name else 0
             assert 0.98 * truth - 2 * unit <= row.peak_bytes <= 1.02 * truth
 
 

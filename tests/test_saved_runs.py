@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import os
 import shutil
+import subprocess
+import sys
 from collections import OrderedDict
 from pathlib import Path
 
@@ -129,6 +132,14 @@ def test_check_against_a_budget(cli, runs):
     assert cli("check", runs["full"], "--max-peak", peak).startswith("OK")
     assert "net.blocks." in cli("check", runs["full"], "--max-peak", peak - 1, status=1)
     assert cli("check", runs["full"], "--max-peak", "1 MiB", "--json", status=1)["ok"] is False
+
+
+def test_check_keeps_its_status_when_its_output_is_a_closed_pipe():
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "lightning_memviz", "check", CAPTURE, "--max-peak"]
+    assert [subprocess.run([*command, limit], stdout=write).returncode for limit in ("1KiB", "1GiB")] == [1, 0]
+    os.close(write)
 
 
 def test_check_against_a_baseline(cli, runs):

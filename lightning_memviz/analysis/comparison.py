@@ -50,7 +50,7 @@ class Comparison:
 
     def by_category(self) -> list[Difference]:
         sizes = zip(CATEGORIES, self.a.by_category, self.b.by_category, strict=True)
-        rows = [Difference("", *row) for row in sizes if row[1] or row[2]]
+        rows = [Difference("", category, a, b) for category, a, b in sizes if a or b]
         return sorted(rows, key=lambda row: -abs(row.delta_bytes))
 
     def by_layer(self) -> list[Difference]:
@@ -65,8 +65,10 @@ class Comparison:
                 after[key] += row.b_bytes
                 members.setdefault(key, []).append(row.layer)
         rows = [
-            Difference(names[0] if len(names) == 1 else key[0], key[1], before[key], after[key])
-            for key, names in members.items()
+            Difference(
+                names[0] if len(names) == 1 else pattern, category, before[pattern, category], after[pattern, category]
+            )
+            for (pattern, category), names in members.items()
         ]
         return sorted((row for row in rows if row.delta_bytes), key=lambda row: -abs(row.delta_bytes))
 

@@ -112,21 +112,25 @@ class Forecast:
     def largest_batch(self, budget_bytes: int | str) -> int:
         """The largest size for which the top of the range fits; 0 if none does. Takes ``"40GiB"`` too."""
         budget = parse_size(budget_bytes) if isinstance(budget_bytes, str) else budget_bytes
-        fits = self.batch_sizes[1] if self.peak_range(self.batch_sizes[1])[1] <= budget else 0
-        beyond = 2 * self.batch_sizes[1] if fits else self.batch_sizes[1]
-        while self.peak_range(beyond)[1] <= budget:
+        _, measured = self.batch_sizes
+
+        def is_within(size: int) -> bool:
+            return max(peaks.high for peaks in self._peaks(size)) <= budget
+
+        fits, beyond = (measured, 2 * measured) if is_within(measured) else (0, measured)
+        while is_within(beyond):
             if beyond > MAX_BATCH_SIZE:
                 raise MemvizError("the peak hardly grows with the batch size in these runs: any batch fits")
             fits, beyond = beyond, 2 * beyond
         while beyond - fits > 1:
             middle = (fits + beyond) // 2
-            fits, beyond = (middle, beyond) if self.peak_range(middle)[1] <= budget else (fits, middle)
+            fits, beyond = (middle, beyond) if is_within(middle) else (fits, middle)
         return fits
 
     def _peaks(self, batch_size: int) -> list[_Peaks]:
         if not 1 <= operator.index(batch_size) <= 4 * MAX_BATCH_SIZE:
             raise MemvizError(f"batch_size must be between 1 and {4 * MAX_BATCH_SIZE:,}, got {batch_size}")
-        return [lines.peaks(batch_size - self.batch_sizes[1]) for lines in self._lines]
+        return [lines.peaks(batch_size - max(self.batch_sizes)) for lines in self._lines]
 
     def __repr__(self) -> str:
         return f"Forecast(device={self.device!r}, batch_sizes={self.batch_sizes})"

@@ -36,6 +36,7 @@ _BATCHES = [
     "peak_reserved_bytes",
     "complete",
     "warmup",
+    "shapes",
 ]
 _HISTORY = [
     "rank",
@@ -59,6 +60,7 @@ _NOT_INTEGER = [
     "peak_layer",
     "complete",
     "warmup",
+    "shapes",
     "seconds",
     "code",
     "location",

@@ -26,7 +26,7 @@ class Progress(NamedTuple):
 
 
 class TrainingAdapter(ABC):
-    hook_optimizers = True  # False where the front end itself says when the optimizer runs
+    follow_optimizers = True  # False where the front end itself says when the optimizer runs
     inputs_from_calls = False  # True where the front end never sees the batch
     log_every_n_steps: int | None = None
 
@@ -66,6 +66,9 @@ class TrainingAdapter(ABC):
     def has_unknown_strategy(self) -> bool:
         return False
 
+    def forbids_fused_optimizers(self) -> bool:
+        return False
+
     def other_profiler(self) -> str | None:
         """A profiler that is set to run, whether or not it is recording just now."""
         return None
@@ -78,6 +81,10 @@ class TrainingAdapter(ABC):
     def is_last_of_step(self) -> bool | None:
         """Whether the batch that is about to run ends a step, or None if that cannot be known."""
         return True
+
+    def batches_left(self, batch_idx: int) -> int | None:
+        """After this one, until the epoch or the run ends. None if that is not known."""
+        return None
 
     def update_counter(self) -> int | None:
         """A number that changes with each update. None where there is no optimizer to observe."""

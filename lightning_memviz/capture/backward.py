@@ -4,7 +4,7 @@ The nodes get a hook just before a backward, and lose it when that returns. No h
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 from types import FrameType
@@ -35,21 +35,25 @@ class _NodeStart(NamedTuple):
 
 
 class BackwardTracer:
-    def __init__(self, calls: CallTracer) -> None:
-        self._calls = calls
-        self._made_graph = False
-        calls.watch(RUN_BACKWARD, self._before_backward)
+    """``may_trace`` gets the number of nodes before each backward, and says whether to follow them."""
 
-    def _before_backward(self, frame: FrameType) -> OnReturn:
+    def __init__(self, calls: CallTracer, may_trace: Callable[[int], bool]) -> None:
+        self._calls, self._may_trace = calls, may_trace
+        self._made_graph = False
+        calls.follow(RUN_BACKWARD, self._before_backward)
+
+    def _before_backward(self, frame: FrameType) -> OnReturn | None:
         began, starts = now(), []
-        follow_this_thread, sequence_nr = self._calls.follow_this_thread, sequence_probe()
+        trace_this_thread, sequence_nr = self._calls.trace_this_thread, sequence_probe()
 
         def before_node(number: int, gradients: Any) -> None:
             starts.append(_NodeStart(now(), number, sequence_nr()))
-            follow_this_thread()
+            trace_this_thread()
 
         # Compiled autograd would take the hooks into its graph.
         nodes = [] if compiles_backward() else _graph(backward_roots(frame))
+        if not self._may_trace(len(nodes)):
+            return None
         hook = outside_dynamo(before_node)
         handles = [
             node.register_prehook(partial(hook, self._number_of(node)))

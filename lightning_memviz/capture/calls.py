@@ -13,8 +13,9 @@ from typing import Any
 
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.timer import Timer
 from lightning_memviz.capture.torch_private import Functions
-from lightning_memviz.capture.torch_private.autograd import sequence_probe
+from lightning_memviz.capture.torch_private.autograd import is_in_backward, sequence_probe
 from lightning_memviz.capture.torch_private.dynamo import (
     COMPILE_START,
     hide_from_dynamo,
@@ -22,10 +23,10 @@ from lightning_memviz.capture.torch_private.dynamo import (
     outside_dynamo,
 )
 from lightning_memviz.capture.torch_private.modules import MODULE_CALL
-from lightning_memviz.model.events import MAX_EVENTS, LayerCall, Span
+from lightning_memviz.model.events import LayerCall, Span
 
 OnReturn = Callable[[FrameType, Any], None]  # gets the frame and the result, which is None after an exception
-Watcher = Callable[[FrameType], OnReturn | None]
+OnCall = Callable[[FrameType], OnReturn | None]
 Protect = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -36,7 +37,7 @@ class CallTracer:
     second. We never replace anyone else's.
 
     Args:
-        protect: Wraps each watcher, so that no error of ours gets out of it.
+        protect: Wraps each handler, so that no error of ours gets out of it.
         on_model_call: Gets the arguments of each outermost call of a layer.
     """
 
@@ -48,21 +49,26 @@ class CallTracer:
         self._layers = layers
         self._protect: Protect = lambda function: outside_dynamo(protect(function))
         self._on_model_call = on_model_call and self._protect(on_model_call)
-        self._watchers: dict[str, dict[str, Watcher]] = {MODULE_CALL: {}}  # by function and module
+        self._handlers: dict[str, dict[str, OnCall]] = {MODULE_CALL: {}}  # by function and module
         self._stopped = [False]  # a list, which the trace function reads faster than an attribute
+        self._alert = [False]  # whether to stop, or to check on the batch
+        self._timer: Timer | None = None
+        self._thread = threading.get_ident()
+        self._on_alert = self._protect(self._check_if_safe)
+        self._check: Callable[[], None] = lambda: None
         self._own: Any = None  # the function on the thread that started us
         self._after_compiling: list[Callable[[], None]] = []
-        self.watch(COMPILE_START, self._pause_while_compiling)
+        self.follow(COMPILE_START, self._pause_while_compiling)
 
-    def watch(self, functions: Functions, watcher: Watcher) -> None:
+    def follow(self, functions: Functions, handler: OnCall) -> None:
         def on_call(frame: FrameType) -> OnReturn | None:
-            on_return = watcher(frame)
+            on_return = handler(frame)
             return on_return and self._protect(on_return)
 
         for name in functions.names:
-            self._watchers.setdefault(name, {}).update(dict.fromkeys(functions.modules, self._protect(on_call)))
+            self._handlers.setdefault(name, {}).update(dict.fromkeys(functions.modules, self._protect(on_call)))
 
-    def watch_as_span(self, functions: Functions, span_for: Callable[[FrameType, int], Span]) -> None:
+    def follow_as_span(self, functions: Functions, span_for: Callable[[FrameType, int], Span]) -> None:
         """``span_for`` gets the frame and the time of a call. The span is ended when the call returns."""
 
         def on_call(frame: FrameType) -> OnReturn:
@@ -74,24 +80,26 @@ class CallTracer:
 
             return on_return
 
-        self.watch(functions, on_call)
+        self.follow(functions, on_call)
 
     def add(self, span: Span) -> None:
-        if len(self.spans) < MAX_EVENTS:
-            self.spans.append(span)
+        self.spans.append(span)
 
-    def start(self) -> None:
-        CallTracer.running = self
+    def start(self, check: Callable[[], None]) -> None:
+        """``check`` is called several times a second, on this thread and outside backward."""
+        CallTracer.running, self._check = self, check
         if sys.gettrace() is None:
             self._own = self._new_function(profile=False)
+            self._timer = Timer(self._alert, outside_dynamo(self._on_line))
             sys.settrace(self._own)
         elif sys.getprofile() is None:
             self._own = self._new_function(profile=True)
+            self._timer = Timer(self._alert, None)
             sys.setprofile(self._own)
         else:
             self.was_displaced = True
 
-    def follow_this_thread(self) -> None:
+    def trace_this_thread(self) -> None:
         """For autograd's device threads. Their trace function removes itself at its first call after ``stop``."""
         if sys.gettrace() is None and not self._stopped[0]:
             sys.settrace(self._new_function(profile=False))
@@ -99,7 +107,6 @@ class CallTracer:
     def stop(self) -> None:
         if self._stopped[0]:
             return
-        self._stopped[0] = True
         CallTracer.running = None
         if self._own is not None and sys.gettrace() is self._own:
             sys.settrace(None)
@@ -110,10 +117,14 @@ class CallTracer:
             sys.setprofile(None)
         else:
             self.was_displaced = True
+        self._stopped[0] = self._alert[0] = True
+        if self._timer:
+            self._timer.stop()
         while self._after_compiling:
             self._after_compiling.pop()()
         self._own = self._on_model_call = None
-        self._watchers.clear()
+        self._check = lambda: None
+        self._handlers.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -123,6 +134,15 @@ class CallTracer:
             yield
         finally:
             resume()
+
+    def _check_if_safe(self) -> None:
+        if not self._stopped[0] and threading.get_ident() == self._thread and not is_in_backward():
+            self._alert[0] = False
+            self._check()
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> None:
+        frame.f_trace = None
+        self._on_alert()
 
     def _pause(self) -> Callable[[], None]:
         function = sys.gettrace()
@@ -138,7 +158,8 @@ class CallTracer:
 
     def _new_function(self, *, profile: bool) -> Callable[..., Any]:
         """The function for one thread. It runs at every Python call, so all that it reads is a local name."""
-        watchers, stopped, spans = self._watchers, self._stopped, self.spans
+        alert, on_alert = self._alert, self._on_alert
+        handlers, stopped, spans = self._handlers, self._stopped, self.spans
         name_of, wrappers = self._layers.name_of, self._layers.wrappers
         on_model_call, module_call = self._on_model_call, MODULE_CALL
         sequence_nr, uninstall = sequence_probe(), sys.setprofile if profile else sys.settrace
@@ -146,15 +167,17 @@ class CallTracer:
         returns: dict[int, OnReturn] = {}  # by frame
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
-            if (name := frame.f_code.co_name) not in watchers:
-                return uninstall(None) if stopped[0] else None
+            if (name := frame.f_code.co_name) not in handlers:
+                if alert[0]:
+                    uninstall(None) if stopped[0] else on_alert()
+                return None
             if name == module_call:
                 if (module := id(frame.f_locals.get("self"))) not in name_of:
                     return None
                 if on_model_call and not layers:
                     on_model_call(frame.f_locals["args"])
                 layers[id(frame)] = module, now(), sequence_nr()
-            elif (watcher := watchers[name].get(frame.f_globals.get("__name__", ""))) and (then := watcher(frame)):
+            elif (handler := handlers[name].get(frame.f_globals.get("__name__", ""))) and (then := handler(frame)):
                 returns[id(frame)] = then
             else:
                 return None
@@ -167,8 +190,7 @@ class CallTracer:
                 return on_return
             if layer := layers.pop(id(frame), None):
                 module, start, first = layer
-                if len(spans) < MAX_EVENTS:
-                    spans.append(LayerCall(start, now(), name_of[module], first, sequence_nr(), module in wrappers))
+                spans.append(LayerCall(start, now(), name_of[module], first, sequence_nr(), module in wrappers))
             elif then := returns.pop(id(frame), None):
                 then(frame, result)
             return None
@@ -178,6 +200,8 @@ class CallTracer:
                 on_call(frame, event, arg)
             elif event == "return":
                 on_return(frame, event, arg)
+            elif alert[0]:
+                on_alert()
 
         for function in (on_call, on_return, on_any_event):
             hide_from_dynamo(function)

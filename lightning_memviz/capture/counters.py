@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.model.labels import HOST
 
 
@@ -54,6 +55,11 @@ def allocated(device: torch.device) -> int | None:
     return torch.mps.current_allocated_memory() if device.type == "mps" else None
 
 
+def max_allocated(device: torch.device) -> int | None:
+    stats = _allocator_stats(device)
+    return stats["allocated_bytes"]["all"]["peak"] if stats else None
+
+
 def event_counts(device: torch.device) -> EventCounts:
     if not (stats := _allocator_stats(device)):
         return EventCounts()
@@ -71,7 +77,8 @@ def _allocator_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]
         return None
     try:
         stats = getattr(torch, device.type).memory_stats_as_nested_dict(device)
-    except (AttributeError, RuntimeError):  # a plug-in allocator keeps none, nor does the XPU's in older torch
+    except (AttributeError, RuntimeError) as error:  # a plug-in allocator keeps none, nor does an older XPU's
+        raise_if_from_a_signal(error)
         return None
     return stats if stats and stats["reserved_bytes"]["all"]["peak"] else None
 
@@ -82,7 +89,7 @@ class HostCounters:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._workers = 0
-        self._next_worker_reading = 0.0
+        self._next_worker_sample = 0.0
 
     def own(self) -> int:
         return int(self._process.memory_info().rss)
@@ -96,9 +103,9 @@ class HostCounters:
         started = time.perf_counter()
         if not children:
             return 0
-        if started >= self._next_worker_reading:
+        if started >= self._next_worker_sample:
             self._workers = sum(_private_bytes(child.pid) for child in children)
-            self._next_worker_reading = started + (time.perf_counter() - started) / self._TIME_SHARE
+            self._next_worker_sample = started + (time.perf_counter() - started) / self._TIME_SHARE
         return self._workers
 
 

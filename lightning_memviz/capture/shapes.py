@@ -1,64 +1,79 @@
 """The shapes of a batch. Reading them is cheap enough for every batch, and keeps no tensor."""
 
 import dataclasses
-from collections import UserDict
 from itertools import islice
+from operator import le
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lightning_memviz.capture.scan.walker import attributes_of
+
 _MAX_ITEMS = 32
-_MAX_DEPTH = 4
+_MAX_VISITS = 256  # an object in the batch may refer to anything
+_MAX_DEPTH = 6
+_ATOMS = (str, int, float, bool, bytes, type(None))
 
 
 class Shape(NamedTuple):
     key: Any  # in its dict, dataclass or list
     sizes: tuple[int, ...]
-    is_text: bool = False  # a list of strings, whose one size is its length
+    items: str = ""  # for a list of strings or a long list, what it holds. Its one size is its length.
 
 
 @dataclasses.dataclass(slots=True)
 class BatchShapes:
     shapes: list[Shape] = dataclasses.field(default_factory=list)
     elements: int = 0  # of all tensors together
+    layout: tuple[int, ...] = ()  # the number of dimensions of each shape
+    dimensions: tuple[int, ...] = ()  # the sizes of all shapes, one after another
+    visits: int = dataclasses.field(default=0, compare=False)
 
     @classmethod
     def of(cls, batch: Any) -> "BatchShapes":
         found = cls()
-        found.add(batch, None, _MAX_DEPTH)
+        if batch is not None:
+            found.add(batch, None, _MAX_DEPTH)
         return found
 
     @property
     def batch_size(self) -> int | None:
         """The first tensor's first dimension, or else the length of a list of strings."""
-        tensors_first = sorted((shape for shape in self.shapes if shape.sizes), key=lambda shape: shape.is_text)
+        tensors_first = sorted((shape for shape in self.shapes if shape.sizes), key=lambda shape: bool(shape.items))
         return tensors_first[0].sizes[0] if tensors_first else None
+
+    def fits_in(self, other: "BatchShapes") -> bool:
+        """Whether both have the same layout, and no dimension is longer than the other's."""
+        return self.layout == other.layout and all(map(le, self.dimensions, other.dimensions))
 
     def __str__(self) -> str:
         texts = []
-        for key, sizes, is_text in self.shapes:
-            text = f"{sizes[0]} strings" if is_text else str(list(sizes))
+        for key, sizes, items in self.shapes:
+            text = f"{sizes[0]} {items}" if items else str(list(sizes))
             texts.append(f"{key}: {text}" if type(key) is str else text)
         return ", ".join(texts)
 
     def add(self, value: Any, key: Any, depth: int) -> None:
         kind = type(value)
+        self.visits += 1
         items: Any
         if issubclass(kind, Tensor):
             if not value.is_nested:  # that has no shape
-                self.shapes.append(Shape(key, shape := value.shape))
+                self._append(Shape(key, shape := value.shape))
                 self.elements += shape.numel()
             return
         if issubclass(kind, list | tuple):
-            if value and type(value[0]) is str:
-                self.shapes.append(Shape(key, (len(value),), is_text=True))
+            if value and (type(value[0]) is str or len(value) > _MAX_ITEMS):
+                self._append(Shape(key, (len(value),), "strings" if type(value[0]) is str else "items"))
             items = enumerate(value)
-        elif issubclass(kind, dict) or isinstance(value, UserDict):
-            items = value.items()
-        elif dataclasses.is_dataclass(kind):
-            items = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-        else:
-            return
-        if depth and len(self.shapes) < _MAX_ITEMS:
+        else:  # a dataclass, a UserDict and torch_geometric's Batch all keep their tensors in attributes
+            items = value.items() if issubclass(kind, dict) else attributes_of(value).items()
+        if depth and len(self.shapes) < _MAX_ITEMS and self.visits < _MAX_VISITS:
             for name, item in islice(items, _MAX_ITEMS):
-                self.add(item, name, depth - 1)
+                if type(item) not in _ATOMS:
+                    self.add(item, name, depth - 1)
+
+    def _append(self, shape: Shape) -> None:
+        self.shapes.append(shape)
+        self.layout += (len(shape.sizes),)
+        self.dimensions += tuple(shape.sizes)

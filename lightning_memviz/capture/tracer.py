@@ -1,21 +1,22 @@
 """Traces one batch: the allocator's events, the running layers and the tensor scans, from start to stop."""
 
+from types import FrameType
 from typing import Any
-
-from torch.optim import Optimizer
 
 from lightning_memviz.capture import counters
 from lightning_memviz.capture.backward import BackwardTracer
-from lightning_memviz.capture.calls import CallTracer, Protect
+from lightning_memviz.capture.calls import CallTracer, OnReturn, Protect
 from lightning_memviz.capture.clock import Clock, now
 from lightning_memviz.capture.scan.result import FreedStorages
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.capture.sources import source_for
-from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api
-from lightning_memviz.capture.torch_private.dynamo import is_compiled_function, never_compiled
+from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, require_few_enough
+from lightning_memviz.capture.torch_private.autograd import OPTIMIZER_STEP, is_in_backward, optimizer_arguments
 from lightning_memviz.model.events import OptimizerStep, PhaseChange, Recording, Scan, Storages
 from lightning_memviz.model.labels import IN_OPTIMIZER
+
+_FEW_NODES, _EVENTS_A_NODE = 5000, 3
 
 
 class Tracer:
@@ -32,12 +33,10 @@ class Tracer:
         self.calls = CallTracer(
             scanner.layers, protect, self._scan_inputs if scanner.adapter.inputs_from_calls else None
         )
-        self._protect = protect
         self._source: EventSource | None = None
         self._recording = Recording(0, scanner.layers.names)
         self._freed = FreedStorages()
-        self._hooks: list[Any] = []
-        self._optimizer_started = 0
+        self.ran_backward = False
 
     def start(self, batch: Any) -> None:
         device = self.scanner.adapter.device
@@ -45,22 +44,29 @@ class Tracer:
         if (total := counters.allocated(device)) is not None:
             self._recording.start_totals[str(device)] = total
         self._add_scan(storages)
-        self._hook_optimizers()
+        if self.scanner.adapter.follow_optimizers:
+            self.calls.follow(OPTIMIZER_STEP, self._before_optimizer)
+        BackwardTracer(self.calls, self._before_backward)
         for strategy in self.scanner.strategies:
             strategy.before_batch(self.calls)
-        if not self.not_recorded:
-            try:
+        try:
+            if self.scanner.has_fake_parameters:
+                raise NotRecorded("the model's tensors are fake or on the meta device, and take no memory")
+            if not self.not_recorded:
                 self._source = source_for(self.scanner.adapter, self.calls)
-                BackwardTracer(self.calls)
                 self._source.start()
-                with private_api():
-                    self.calls.start()
-            except NotRecorded as reason:
-                self._give_up(reason)
+        except NotRecorded as reason:
+            self._give_up(reason)
+        try:
+            with private_api():
+                self.calls.start(self._check)
+        except NotRecorded as reason:
+            self._give_up(reason)
 
     def change_phase(self, phase: int) -> None:
         if phase == IN_OPTIMIZER:
-            self._scan_gradients()
+            with self.calls.paused():
+                self._scan_gradients()
         time = now()
         self.calls.add(PhaseChange(time, time, phase))
 
@@ -88,47 +94,59 @@ class Tracer:
     def release(self) -> None:
         """Take away every hook, and stop recording. It may be called at any point, and again."""
         self.calls.stop()
-        while self._hooks:
-            self._hooks.pop().remove()
         if self._source:
             self._source.stop()
         self._freed.stop()
 
     def _give_up(self, reason: NotRecorded) -> None:
         self.not_recorded = type(reason)(str(reason))  # without the traceback, which holds the frames of the run
-        self.calls.stop()
         if self._source:
             self._source.stop()
             self._source = None
+
+    def _check(self, expected_events: int = 0) -> None:
+        """A batch that is too long is given up while it runs, with all that was kept of it."""
+        try:
+            require_few_enough(len(self.calls.spans) + len(self._recording.scans))
+            if self._source:
+                self._source.check(expected_events)
+        except NotRecorded as reason:
+            self._give_up(self.not_recorded or reason)
+            self.calls.stop()
+            self.calls.spans.clear()
+            del self._recording.scans[1:]
+
+    def _before_backward(self, nodes: int) -> bool:
+        """Nothing can be checked during backward, so a large one is judged beforehand."""
+        self.ran_backward = True
+        if nodes > _FEW_NODES and not is_in_backward():
+            self._check(_EVENTS_A_NODE * nodes)
+        return self._source is not None
 
     def _add_scan(self, storages: Storages) -> None:
         self._recording.scans.append(Scan(now(), storages))
 
     def _scan_gradients(self) -> None:
-        with self.calls.paused():
-            self._add_scan(self.scanner.gradients(self._freed))
+        self._add_scan(self.scanner.gradients(self._freed))
 
     def _scan_inputs(self, arguments: Any) -> None:
         if not (self.first_call and self.first_call.shapes):
             self.first_call = BatchShapes.of(arguments)
         self._add_scan(self.scanner.inputs(arguments, self._freed))
 
-    def _hook_optimizers(self) -> None:
-        adapter = self.scanner.adapter
-        for optimizer in adapter.optimizers() if adapter.hook_optimizers else ():
-            if isinstance(optimizer, Optimizer) and not is_compiled_function(optimizer.step):
-                before = never_compiled(self._protect(self._before_optimizer))
-                after = never_compiled(self._protect(self._after_optimizer))
-                self._hooks += [optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)]
-
-    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _before_optimizer(self, call: FrameType) -> OnReturn | None:
+        optimizer, closure = optimizer_arguments(call)
+        if not any(optimizer is each for each in self.scanner.adapter.optimizers()):
+            return None
         self._scan_gradients()
-        self._optimizer_started = now()
+        started, runs_backward = now(), closure is not None
 
-    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self.calls.add(OptimizerStep(self._optimizer_started, now()))
-        if len(args) > 1 or kwargs.get("closure"):  # backward ran inside the step
-            self._scan_gradients()
+        def after_optimizer(call: FrameType, result: Any) -> None:
+            self.calls.add(OptimizerStep(started, now()))
+            if runs_backward:
+                self._scan_gradients()
+
+        return after_optimizer
 
 
 def _convert_times(recording: Recording, clock: Clock) -> None:

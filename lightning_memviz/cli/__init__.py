@@ -1,7 +1,6 @@
 """The command line. Exit 0 is success, 1 an exceeded budget, and 2 bad input."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -29,9 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         status: int = getattr(commands, arguments.command)(arguments)
         return status
-    except BrokenPipeError:  # as when piped to `head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (MemvizError, OSError) as error:
         print(f"lightning-memviz: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -1,9 +1,10 @@
 """What each command does. ``cli`` parses the arguments and reports the errors."""
 
 import json
+import os
 import sys
 from argparse import Namespace
-from typing import Any
+from typing import Any, TextIO
 
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.analysis.forecast import Forecast
@@ -11,7 +12,7 @@ from lightning_memviz.errors import MemvizError
 from lightning_memviz.findings import diagnose, missing_ranks
 from lightning_memviz.loading import open_job
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import CATEGORIES
+from lightning_memviz.model.labels import CATEGORIES, OOM
 from lightning_memviz.model.units import parse_size, parse_tolerance, printable
 from lightning_memviz.report import text, verdicts
 from lightning_memviz.store.files import FsPath
@@ -23,7 +24,7 @@ def summary(arguments: Namespace) -> int:
     findings, worst = diagnose(job), job.worst
     measured = worst if worst and worst.peak is not None else None
     data = {
-        "peak_bytes": worst.peak if worst else None,
+        "peak_bytes": job.peak_bytes,
         "peak": worst.as_dict() if worst else None,
         "categories": dict(zip(CATEGORIES, measured.by_category, strict=True)) if measured else None,
         "largest_layers": [{"layer": n, "bytes": s} for n, s, _ in text.largest_layers(measured, 20)]
@@ -75,7 +76,7 @@ def forecast(arguments: Namespace) -> int:
     sizes = arguments.batch_size or []
     if largest is not None:
         sizes += [size for size in (largest, largest + 1) if size]
-    sizes = sorted(set(sizes)) or [predicted.batch_sizes[1] * 2**power for power in range(6)]
+    sizes = sorted(set(sizes)) or [max(predicted.batch_sizes) * 2**power for power in range(6)]
     data = {
         "device": predicted.device,
         "budget_bytes": budget,
@@ -98,33 +99,41 @@ def check(arguments: Namespace) -> int:
     limits = [] if arguments.max_peak is None else [parse_size(arguments.max_peak)]
     job, source = _open(arguments.run, arguments)
     _warn_of_damage(job)
-    worst, comparison = job.measured_worst(str(source)), None
+    peak, comparison = _known_peak(job, str(source)), None
     if arguments.baseline is not None:
-        comparison = Comparison.of(_open(arguments.baseline, arguments)[0], job)
-        limits.append(comparison.a.held + parse_tolerance(arguments.tolerance or "0", comparison.a.held))
+        baseline, _ = _open(arguments.baseline, arguments)
+        before = _known_peak(baseline, "the baseline")
+        limits.append(before + parse_tolerance(arguments.tolerance or "0", before))
+        if all(each.worst and each.worst.peak is not None for each in (baseline, job)):
+            comparison = Comparison.of(baseline, job)
     # The peak of a run that ran out of memory is only how far it got.
-    ran_out = any(finding.code == "oom" for capture in job.captures for finding in capture.findings)
-    passed = worst.held <= min(limits) and not ran_out
+    ran_out = any(finding.code == OOM for capture in job.captures for finding in capture.findings)
+    passed = peak <= min(limits) and not ran_out
     data = {
         "ok": passed,
-        "peak_bytes": worst.held,
+        "peak_bytes": peak,
         "limit_bytes": min(limits),
         "out_of_memory": ran_out,
         "grew": [row.as_dict() for row in comparison.rows if row.delta_bytes > 0] if comparison else [],
     }
-    _print(arguments, data, verdicts.check(job, worst, min(limits), comparison, ran_out=ran_out))
+    _print(arguments, data, verdicts.check(job, peak, min(limits), comparison, ran_out=ran_out))
     return 0 if passed else 1
+
+
+def _known_peak(job: Job, name: str) -> int:
+    return job.peak_bytes or job.measured_worst(name).held
 
 
 def _open(path: str, arguments: Namespace) -> tuple[Job, FsPath]:
     job, source = open_job(path)
     if source.path != FsPath.of(path).path:
-        text.show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
+        _show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
     return job, source
 
 
 def _open_pair(a: str, b: str, arguments: Namespace) -> tuple[Job, Job]:
-    jobs = _open(a, arguments)[0], _open(b, arguments)[0]
+    (first, _), (second, _) = _open(a, arguments), _open(b, arguments)
+    jobs = first, second
     for job in jobs:
         _warn_of_damage(job)
     return jobs
@@ -132,7 +141,7 @@ def _open_pair(a: str, b: str, arguments: Namespace) -> tuple[Job, Job]:
 
 def _warn_of_damage(job: Job) -> None:
     for problem in (*job.problems, *missing_ranks.find(job)):
-        text.show(printable(problem.message), sys.stderr)
+        _show(printable(problem.message), sys.stderr)
 
 
 def _write_page(path: str, page: str) -> FsPath:
@@ -145,6 +154,14 @@ def _write_page(path: str, page: str) -> FsPath:
     return source
 
 
+def _show(lines: str, stream: TextIO | None = None) -> None:
+    """A reader that has gone away, as `head` does, must not change the exit status."""
+    try:
+        text.show(lines, stream)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
+
+
 def _print(arguments: Namespace, data: dict[str, Any], lines: str) -> int:
-    text.show(json.dumps(data, indent=2) if arguments.json else lines)
+    _show(json.dumps(data, indent=2) if arguments.json else lines)
     return 0

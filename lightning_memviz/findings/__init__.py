@@ -11,7 +11,7 @@ from lightning_memviz.findings import (
     stale_gradients,
 )
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import NOT_MEASURED
+from lightning_memviz.model.labels import NOT_MEASURED, OOM
 from lightning_memviz.model.run import Finding
 
 _RULES = (
@@ -31,4 +31,4 @@ def diagnose(job: Job) -> list[Finding]:
     found = [finding for capture in job.captures for finding in capture.findings]
     found += job.problems
     found += [finding for rule in _RULES for finding in rule.find(job)]
-    return sorted(found, key=lambda each: (each.code != "oom", each.code == NOT_MEASURED, -(each.bytes or 0)))
+    return sorted(found, key=lambda each: (each.code != OOM, each.code == NOT_MEASURED, -(each.bytes or 0)))

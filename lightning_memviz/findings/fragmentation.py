@@ -36,7 +36,8 @@ def _on_rank(job: Job, worst: TracedBatch) -> Finding | None:
     if len(by_step) < 2:
         return None
     reserved = min(by_step[step] for step in sorted(by_step)[-2:])
-    needed = max([worst.held, *(sample.max_allocated_bytes or 0 for sample in samples)])
+    counted = worst.capture.counter_peak
+    needed = max([worst.held, counted.size if counted else 0, *(sample.max_allocated_bytes or 0 for sample in samples)])
     gap = reserved - worst.capture.setup.private_pool_bytes - needed
     if reserved <= int(batches[0].table.reserved.size[0]) or gap < max(MIN_BYTES, MIN_SHARE * reserved):
         return None

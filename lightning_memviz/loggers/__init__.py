@@ -19,6 +19,21 @@ _ADAPTERS = {
 }
 
 
+def has_adapter(logger: Any) -> bool:
+    """An adapter uses only calls that are safe beside the training thread's."""
+    return _adapter_name(logger) != "generic"
+
+
+def prepare(logger: Any) -> None:
+    """Import the adapter, and have the logger connect."""
+    import_module(f"{__name__}.{_adapter_name(logger)}")
+    if _adapter_name(logger) not in ("generic", "csv"):
+        _ = logger.experiment
+
+
 def deliver(logger: Any, delivery: "Delivery") -> None:
-    names = (_ADAPTERS.get(kind.__name__) for kind in type(logger).__mro__)
-    import_module(f"{__name__}.{next(filter(None, names), 'generic')}").deliver(logger, delivery)
+    import_module(f"{__name__}.{_adapter_name(logger)}").deliver(logger, delivery)
+
+
+def _adapter_name(logger: Any) -> str:
+    return next(filter(None, (_ADAPTERS.get(kind.__name__) for kind in type(logger).__mro__)), "generic")

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ class Delivery(NamedTuple):
     outputs: Outputs
     folder: FsPath | None  # None where it could not be made
     step: int
+    is_written: bool  # whether the folder has the files
+    is_cancelled: Callable[[], bool] = bool  # once it is true, start no more calls
 
     @property
     def name(self) -> str:
@@ -26,7 +28,7 @@ class Delivery(NamedTuple):
     def local_files(self) -> Iterator[list[Path]]:
         """The files on the local disk: where they are, or in a temporary folder."""
         files = self.outputs.files
-        if self.folder and self.folder.is_local and all((self.folder / name).exists() for name in files):
+        if self.folder and self.folder.is_local and self.is_written:
             yield [Path(self.folder.path, name) for name in files]
             return
         with tempfile.TemporaryDirectory() as scratch:

@@ -11,6 +11,8 @@ def deliver(logger: Any, delivery: Delivery) -> None:
     if hasattr(type(logger), "log_table"):
         accepted = inspect.signature(logger.log_table).parameters
         for name, table in delivery.outputs.abridged(MAX_ROWS).items():
+            if delivery.is_cancelled():
+                return
             if "dataframe" in accepted:
                 logger.log_table(f"memory/{name}", dataframe=table)
             elif "columns" in accepted and "data" in accepted:
@@ -20,4 +22,5 @@ def deliver(logger: Any, delivery: Delivery) -> None:
     if hasattr(type(logger), "log_file"):
         with delivery.local_files() as files:
             for file in files:
-                logger.log_file(str(file))
+                if not delivery.is_cancelled():
+                    logger.log_file(str(file))

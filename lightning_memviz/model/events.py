@@ -6,7 +6,7 @@ All times are nanoseconds on one clock.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-MAX_EVENTS = 1_000_000  # in one batch
+MAX_EVENTS = 150_000  # in one batch. With their spans, reading and replaying them takes about 200 MiB.
 
 # ---- What the allocator did
 

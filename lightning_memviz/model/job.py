@@ -2,9 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.blocks import BlockTable
@@ -66,6 +66,7 @@ class TracedBatch:
             "device": self.table.device,
             "trace": self.trace.index,
             **vars(self.trace.position),
+            "shapes": self.trace.position.shapes,  # which an old pickle lacks
             "start_bytes": self.start,
             "peak_bytes": self.peak,
             "end_bytes": self.end,
@@ -89,6 +90,12 @@ class TracedBatch:
         return tree
 
 
+class UntracedPeak(NamedTuple):
+    capture: Capture
+    size: int
+    when: str
+
+
 def worst_of(batches: Iterable[TracedBatch]) -> TracedBatch | None:
     """The highest peak, on an accelerator if there is one. The first of equals."""
     return max(batches, key=lambda each: (each.table.device != HOST, each.table.measured, each.held), default=None)
@@ -103,11 +110,7 @@ class Job:
     """
 
     def __init__(self, captures: Sequence[Capture], problems: Sequence[Finding] = (), *, whole: bool = True) -> None:
-        # A live capture goes on growing, and a job is a snapshot.
-        self.captures = [
-            replace(each, traces=[*each.traces], history=[*each.history], findings=[*each.findings])
-            for each in sorted(captures, key=lambda capture: capture.rank)
-        ]
+        self.captures = [each.copy() for each in sorted(captures, key=lambda capture: capture.rank)]
         self.problems = list(problems)
         self.whole = whole
         self.world_size = max(capture.world_size for capture in captures)
@@ -124,6 +127,19 @@ class Job:
     @cached_property
     def worst(self) -> TracedBatch | None:
         return worst_of(self.batches)
+
+    @cached_property
+    def untraced_peak(self) -> UntracedPeak | None:
+        """The highest peak of any rank, if only the allocator's counter has it."""
+        found = (UntracedPeak(each, *each.counter_peak) for each in self.captures if each.counter_peak)
+        highest = max(found, key=lambda peak: peak.size, default=None)
+        traced = self.worst.peak if self.worst and self.worst.table.device != HOST else None
+        return highest if highest and highest.size > (traced or 0) else None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The highest peak that is known, whether or not it was traced."""
+        return self.untraced_peak.size if self.untraced_peak else self.worst.peak if self.worst else None
 
     @cached_property
     def steady_worst(self) -> TracedBatch | None:

@@ -21,10 +21,13 @@ IN_FORWARD, IN_BACKWARD, IN_OPTIMIZER, IN_OTHER = range(4)
 HOST = "cpu"
 TRAIN = "train"
 SANITY_CHECK = "sanity_check"
-NOT_MEASURED = "not_measured"
 STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
 # Values of the `tensor` column:
 BUCKETS = "buckets"  # DDP's gradient buckets
 PADDING = "padding"
 WORKSPACE = "cuBLAS workspace"
+
+# Codes of findings that other code looks for:
+NOT_MEASURED = "not_measured"
+OOM = "oom"

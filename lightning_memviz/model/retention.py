@@ -32,6 +32,6 @@ def thin_history(history: list[Sample], limit: int = MAX_SAMPLES) -> list[Sample
     keep = {0, len(history) - 1}
     for indices in windows.values():
         for name in _EXTREMES:
-            values = [(getattr(history[index], name) or 0, index) for index in indices]
-            keep.update((min(values)[1], max(values)[1]))
+            values = {index: getattr(history[index], name) or 0 for index in indices}
+            keep.update((min(indices, key=values.__getitem__), max(reversed(indices), key=values.__getitem__)))
     return [history[index] for index in sorted(keep)]

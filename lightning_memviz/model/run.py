@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_memviz.model.blocks import BlockTable
@@ -21,6 +21,7 @@ class Position:
     global_step: int | None = None
     batch_idx: int | None = None
     batch_size: int | None = None
+    shapes: str | None = None
 
 
 @dataclass
@@ -50,6 +51,13 @@ class Sample(NamedTuple):
     worker_bytes: int
 
 
+class CounterPeak(NamedTuple):
+    """The run's peak on its device, as the allocator's counter gave it."""
+
+    size: int
+    when: str  # such as "before the first batch"
+
+
 class Finding(NamedTuple):
     code: str
     rank: int | None
@@ -76,7 +84,7 @@ class Setup:
     device: str = HOST
     capacity_bytes: int | None = None
     optimizers: list[str] = field(default_factory=list)
-    unfused_optimizers: list[str] = field(default_factory=list)  # those that offer fused=True and run without it
+    unfused_optimizers: list[str] = field(default_factory=list)  # those that run without fused=True, and could take it
     ddp_copies_gradients: bool = False
     fsdp_units: list[str] = field(default_factory=list)
     expandable_segments: bool = False
@@ -98,12 +106,24 @@ class Capture:
     history: list[Sample] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)  # those that only the live run could make
     points: list[Point] = field(default_factory=list)
+    counter_peak: CounterPeak | None = None
 
     @classmethod
     def new(cls, rank: int, world_size: int) -> "Capture":
         now = time.time()
         started = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(now))}.{int(now % 1 * 1e6):06d}"
         return cls(f"{started}-{uuid.uuid4().hex[:8]}", now, rank, world_size)
+
+    def copy(self) -> "Capture":
+        """One that stays as it is while the run goes on."""
+        return replace(
+            self,
+            setup=replace(self.setup),
+            traces=[*self.traces],
+            history=[*self.history],
+            findings=[*self.findings],
+            points=[*self.points],
+        )
 
     def note_gap(self, location: str, message: str) -> None:
         """Say once that something was not measured."""

@@ -52,13 +52,10 @@ def format_share(part: int, whole: int) -> str:
 
 def format_ranks(ranks: Iterable[int]) -> str:
     """``rank 3`` or ``ranks 1-4, 7``."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
+    ordered = sorted(set(ranks))
+    present = set(ordered)
+    firsts, lasts = ([rank for rank in ordered if rank + step not in present] for step in (-1, 1))
+    runs = zip(firsts, lasts, strict=True)
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
 

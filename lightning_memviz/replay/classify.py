@@ -37,11 +37,11 @@ def by_lifetime(draft: Draft) -> None:
 
     # A profiler's step may end between a forward and its backward.
     awaits_backward = is_activation & has_backward & (next_backward == draft.event_count)
-    is_stray, by_collective = draft.strays(), made_in.activity == Activity.COLLECTIVE
+    is_left_behind, by_collective = draft.left_behind(), made_in.activity == Activity.COLLECTIVE
     rules = [  # the first that applies decides
         (blocks.allocated_at == 0, OTHER),
-        ((made_in.activity == Activity.SHARDING) | (by_collective & is_stray), COMMUNICATION),
-        (is_stray & ~awaits_backward, OTHER),
+        ((made_in.activity == Activity.SHARDING) | (by_collective & is_left_behind), COMMUNICATION),
+        (is_left_behind & ~awaits_backward, OTHER),
         (is_activation, ACTIVATIONS),
         (by_collective, COMMUNICATION),
     ]

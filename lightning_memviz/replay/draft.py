@@ -89,7 +89,7 @@ class Draft:
         outlives: Mask = self.blocks.freed_at == self.event_count
         return outlives
 
-    def strays(self) -> Mask:
+    def left_behind(self) -> Mask:
         """The blocks that outlive a complete batch, although its result does not hold them."""
         return self.outlives_batch() & ~self.blocks.is_result & self.recording.complete
 

@@ -26,7 +26,9 @@ def end_blocks_where_the_total_falls(draft: Draft) -> None:
     if draft.totals is None or not draft.is_measured:
         return
     blocks = draft.blocks
-    candidates = sorted(np.flatnonzero(draft.strays() | blocks.overwritten).tolist(), key=lambda at: -blocks.size[at])
+    candidates = sorted(
+        np.flatnonzero(draft.left_behind() | blocks.overwritten).tolist(), key=lambda at: -blocks.size[at]
+    )
     falls = -np.diff(draft.totals - blocks.totals(draft.event_count), prepend=0)
     for event in np.flatnonzero(falls > 0).tolist() if candidates else ():
         unexplained, freed = falls[event], []

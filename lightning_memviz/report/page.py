@@ -14,7 +14,7 @@ from lightning_memviz import __version__
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import CATEGORIES, NOT_MEASURED
+from lightning_memviz.model.labels import CATEGORIES, NOT_MEASURED, OOM
 from lightning_memviz.model.run import Finding
 from lightning_memviz.model.units import format_size, layer_label, printable
 from lightning_memviz.report import charts, text, verdicts
@@ -24,7 +24,7 @@ from lightning_memviz.report.page_data import page_data
 _MAX_FINDINGS = 30
 _COMPARED_BARS, _COMPARED_ROWS = 14, 500
 _TITLES = {
-    "oom": "Out of memory",
+    OOM: "Out of memory",
     "leak": "A leak",
     "host_growth": "Host memory is growing",
     "stale_gradients": "Free the gradients sooner",
@@ -36,7 +36,7 @@ _TITLES = {
     "rank_imbalance": "One rank needs more",
     NOT_MEASURED: "Not measured",
 }
-_ALARMS = ("oom", "leak", "host_growth")
+_ALARMS = (OOM, "leak", "host_growth")
 
 
 def report_page(job: Job, findings: Sequence[Finding]) -> str:
@@ -56,6 +56,7 @@ def report_page(job: Job, findings: Sequence[Finding]) -> str:
         facts=[fact for fact in facts if fact],
         remarks=remarks[:_MAX_FINDINGS],
         more_remarks=max(len(remarks) - _MAX_FINDINGS, 0),
+        untraced_peak=job.untraced_peak and text.run_headline(job),
         many_ranks=job.world_size > 1,
     )
 

@@ -1,6 +1,7 @@
 """The data behind the page, folded so that the page stays small however large the job."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -132,25 +133,32 @@ def _hierarchy(layers: Sequence[str]) -> tuple[list[str], list[int]]:
     return list(index), parents
 
 
+@dataclass
+class _Node:
+    parent: int
+    word: int = 0
+    folded_layers: int = 0  # for a node that stands for several small layers
+
+
 def _fold(names: list[str], parents: list[int], kept: Any, weight: Ints, words: _Words) -> tuple[Ints, list[int]]:
     """Each layer's node, and the nodes as pairs: the parent, and a word or minus the count of layers folded in."""
     node_of = np.zeros(len(names), dtype=np.int64)
-    nodes = [[-1, 0]]
+    nodes = [_Node(-1)]
     remainders: dict[int, int] = {}
     for child in range(1, len(names)):
         parent = parents[child]
         if kept[child]:
             node_of[child] = len(nodes)
-            nodes.append([int(node_of[parent]), words[names[child].rpartition(".")[2]]])
+            nodes.append(_Node(int(node_of[parent]), words[names[child].rpartition(".")[2]]))
         elif not kept[parent]:
             node_of[child] = node_of[parent]
         elif weight[child]:
             if parent not in remainders:
                 remainders[parent] = len(nodes)
-                nodes.append([int(node_of[parent]), 0])
+                nodes.append(_Node(int(node_of[parent])))
             node_of[child] = remainders[parent]
-            nodes[remainders[parent]][1] -= 1
-    return node_of, [number for pair in nodes for number in pair]
+            nodes[remainders[parent]].folded_layers += 1
+    return node_of, [number for node in nodes for number in (node.parent, -node.folded_layers or node.word)]
 
 
 def _timeline(batch: TracedBatch, view: TableView, words: _Words, most: int) -> dict[str, Any]:

@@ -51,6 +51,15 @@ def headline(job: Job, batch: TracedBatch) -> str:
     return f"peak {format_size(batch.peak)} on {device}{share} at {when}, {peak_location(batch)}"
 
 
+def run_headline(job: Job) -> str:
+    """The same for the whole run, whose peak may lie outside the traced batches."""
+    if not (peak := job.untraced_peak):
+        return headline(job, job.worst) if job.worst else "no batch was traced"
+    setup, rank = peak.capture.setup, f" of rank {peak.capture.rank}" if job.world_size > 1 else ""
+    share = f" ({format_share(peak.size, setup.capacity_bytes)} of the device)" if setup.capacity_bytes else ""
+    return f"peak {format_size(peak.size)} on {printable(setup.device)}{rank}{share} {printable(peak.when)}"
+
+
 def peak_location(batch: TracedBatch) -> str:
     layer = f" of {printable(batch.peak_layer)}" if batch.peak_layer else ""
     return f"in {batch.peak_phase}{layer}" if batch.peak_phase != "other" else "outside forward, backward and optimizer"
@@ -58,7 +67,9 @@ def peak_location(batch: TracedBatch) -> str:
 
 def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief: bool = True) -> str:
     worst = job.worst
-    lines = [f"lightning_memviz: {headline(job, worst) if worst else 'no batch was traced'}"]
+    lines = [f"lightning_memviz: {run_headline(job)}"]
+    if job.untraced_peak and worst:
+        lines.append(f"  That moment was not traced. The largest traced batch: {headline(job, worst)}")
     if worst:
         lines += [*_categories(worst), *_reserved(worst)]
         lines += ["  Largest layers:", *layer_lines(worst, _LAYERS_SHOWN)]

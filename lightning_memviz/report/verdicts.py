@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from lightning_memviz.analysis.comparison import Comparison, Difference
 from lightning_memviz.analysis.forecast import Forecast
-from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import NOT_MEASURED
 from lightning_memviz.model.units import format_size, layer_label, printable
-from lightning_memviz.report.text import headline, layer_lines, peak_location
+from lightning_memviz.report.text import layer_lines, peak_location, run_headline
 
 _ROWS = 12
 
@@ -47,16 +48,22 @@ def forecast(predicted: Forecast, sizes: Sequence[int], budget: int | None, larg
     return "\n".join(lines + predicted.notes)
 
 
-def check(job: Job, worst: TracedBatch, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:
+def check(job: Job, peak: int, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:
     if ran_out:
         return "FAILED: the run ran out of memory. `lightning-memviz summary` has the post-mortem."
-    if worst.held <= limit:
-        return f"OK: the peak of {format_size(worst.held)} is within the limit of {format_size(limit)}."
-    lines = [
-        f"FAILED: {format_size(worst.held - limit)} over the limit of {format_size(limit)}: {headline(job, worst)}"
-    ]
+    if peak <= limit:
+        notes = {each.message for capture in job.captures for each in capture.findings if each.code == NOT_MEASURED}
+        verdict = f"OK: the peak of {format_size(peak)} is within the limit of {format_size(limit)}."
+        return "\n".join([verdict, *(f"Note: {printable(note)}" for note in sorted(notes))])
+    lines = [f"FAILED: {format_size(peak - limit)} over the limit of {format_size(limit)}: {run_headline(job)}"]
     grew = [row for row in compared.rows if row.delta_bytes > 0] if compared else []
-    lines += _table("What grew", grew) if grew else ["Largest layers:", *layer_lines(worst, _ROWS)]
+    if grew:
+        lines += _table("What grew", grew)
+    elif job.worst:
+        lines += [
+            "Largest layers, in the largest traced batch:" if job.untraced_peak else "Largest layers:",
+            *layer_lines(job.worst, _ROWS),
+        ]
     return "\n".join(lines)
 
 

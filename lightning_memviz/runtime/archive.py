@@ -1,12 +1,16 @@
 """Keeps one rank's capture safe on disk, and brings all ranks' captures to rank 0."""
 
+import dataclasses
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.run import Capture, Finding, Trace
-from lightning_memviz.runtime.exchange import LAST_ROUND, Exchange, RankPayload
+from lightning_memviz.runtime.destination import Destination
+from lightning_memviz.runtime.exchange import Announcement, Exchange, RankPayload
 from lightning_memviz.runtime.guard import Guard
 from lightning_memviz.store import codec
 from lightning_memviz.store.files import FsPath
@@ -14,65 +18,77 @@ from lightning_memviz.store.folder import RankFiles, capture_file, claim
 from lightning_memviz.store.reader import read_run
 
 WRITING = "write its files"
-ANNOUNCEMENT_SECONDS = 10.0
+CLAIM_SECONDS = 3.0  # that rank 0 waits for its folder at the start
+ANNOUNCEMENT_SECONDS = 10.0  # that another rank's writer waits to be told of the run
 STATE_SECONDS = 60.0  # between saves of the history
+# Training waits for a save while storage is fast, so that a process that is killed loses nothing. In all it waits:
+FREE_WAIT_SECONDS, WAIT_SHARE = 0.5, 0.001
 
 
 class Archive:
     def __init__(self, capture: Capture, guard: Guard) -> None:
         self._capture, self._guard = capture, guard
+        self.files = Destination(WRITING, guard)
         self.exchange: Exchange | None = None
-        self.folder: FsPath | None = None
-        self._files: RankFiles | None = None
-        self._joined = self._shared = False
-        self._dirpath: str | None = None
-        self._fallback = "memviz"
-        self._state_saved = time.monotonic()
+        self._folder: FsPath | None = None
+        self._is_shared = False
+        self._claimed = threading.Event()
+        self._opened = self._state_saved = time.monotonic()
+        self._waited = 0.0
+        self._unshared: dict[int, bytes] = {}  # the captures of ranks that have another file system
         self._saved_findings: list[tuple[str, str]] = []
 
-    def open(self, dirpath: str | None, adapter: TrainingAdapter) -> None:
-        """Rank 0 chooses the folder and tells the others, who join it when they first need it."""
-        capture = self._capture
-        self._dirpath = dirpath
-        self.exchange = Exchange.open(capture.rank, capture.world_size)
-        self._fallback = dirpath or (adapter.default_folder() if capture.rank == 0 else self._fallback)
-        message = [capture.run_id, self._fallback]
-        if capture.rank == 0:
-            self._claim(message)
-            if self.exchange:
-                self.exchange.announce(message)
-        if capture.world_size > 1 and not self.exchange:
-            self._claim(adapter.broadcast(message))
+    @property
+    def folder(self) -> FsPath | None:
+        """None if it could not be made. Right after ``open``, this waits for it."""
+        self._claimed.wait(max(self._opened + ANNOUNCEMENT_SECONDS + CLAIM_SECONDS - time.monotonic(), 0))
+        return self._folder
 
-    def join(self, seconds: float = ANNOUNCEMENT_SECONDS) -> None:
-        if not self._joined:
-            announced = self.exchange.announcement(seconds) if self.exchange else None
-            self._claim(announced or [self._capture.run_id, self._fallback])
+    def open(self, dirpath: str | None, adapter: TrainingAdapter) -> None:
+        """Rank 0 chooses the folder and tells the others."""
+        capture = self._capture
+        self.exchange = Exchange.open(capture.rank, capture.world_size)
+        run = Announcement(capture.run_id, dirpath or ("memviz" if capture.rank else adapter.default_folder()))
+        if capture.rank == 0:
+            self.files.submit(partial(self._claim, run, dirpath))
+            self.files.wait(CLAIM_SECONDS)
+            if self.exchange:
+                self.exchange.announce(run)
+        if capture.world_size > 1 and not self.exchange:
+            run = Announcement(*adapter.broadcast(list(run)))
+        if capture.rank:
+            self.files.submit(partial(self._claim, run, dirpath))
 
     def save_trace(self, trace: Trace, dropped: Trace | None) -> None:
-        self._save(lambda files: files.save_trace(self._capture, trace))
         if dropped:
-            self._save(lambda files: files.drop_trace(dropped))
+            self._save(dropped.index, lambda files, capture: files.drop_trace(dropped))
+        self._save(trace.index, lambda files, capture: files.save_trace(capture, trace))
+        self.wait_if_fast()
 
     def save_state(self, *, now: bool = False) -> None:
         """The history and findings: once in a while, and as soon as there is a new finding."""
         findings = [(finding.code, finding.location) for finding in self._capture.findings]
         if now or findings != self._saved_findings or time.monotonic() - self._state_saved > STATE_SECONDS:
             self._state_saved, self._saved_findings = time.monotonic(), findings
-            self._save(lambda files: files.save_state(self._capture))
+            self._save("state", RankFiles.save_state)
+            self.wait_if_fast()
 
-    def send_last(self) -> None:
-        """Nothing more will come from this rank."""
-        self.send(LAST_ROUND)
+    def save_whole(self) -> Capture:
+        """Returns the copy that is being saved."""
+        return self._save("whole", RankFiles.save_whole)
 
-    def send(self, round_: int) -> None:
-        """Save the whole capture, and send it to rank 0."""
-        self.join()
-        self._capture.revision += 1
-        encoded = codec.encode(self._capture)
-        self._save(lambda files: files.save_whole(encoded))
+    def write(self, task: Callable[[FsPath], object], replaces: Hashable) -> None:
+        self.files.submit(lambda: self._folder and task(self._folder), replaces)
+
+    def wait_if_fast(self) -> None:
+        started = time.monotonic()
+        self.files.wait(FREE_WAIT_SECONDS + WAIT_SHARE * (started - self._opened) - self._waited)
+        self._waited += time.monotonic() - started
+
+    def send(self, capture: Capture, round_: int) -> None:
         if self.exchange and self._capture.rank:
-            self.exchange.send(RankPayload(encoded, round_, self._shared))
+            is_shared = self.folder is not None and self._is_shared
+            self.exchange.send(RankPayload(codec.encode(self._with_run_id(capture)), round_, is_shared))
 
     def gather(self, round_: int, seconds: float) -> None:
         """On rank 0: wait that long at most for the others, and save what came from other file systems."""
@@ -80,13 +96,12 @@ class Archive:
             return
         self.exchange.collect(round_, seconds)
         for rank, payload in list(self.exchange.payloads.items()):
-            if self.folder and not payload.shared:
-                with self._guard.attempt(WRITING):
-                    capture_file(self.folder, rank).write(payload.data)
+            if not payload.shared:
+                self._unshared[rank] = payload.data
+        self.write(self._save_other_ranks, "ranks")
 
-    def job(self) -> Job:
-        """On rank 0, every rank that has reported; elsewhere, this one."""
-        own = self._capture
+    def job(self, own: Capture) -> Job:
+        """On rank 0, every rank that has reported. On any other rank, only that one."""
         if own.rank or own.world_size == 1:
             return Job([own], whole=not own.rank)
         payloads = dict(self.exchange.payloads) if self.exchange else {}
@@ -94,25 +109,31 @@ class Archive:
         problems: list[Finding] = []
         # A rank that was killed may have saved more than it sent.
         settled = {rank for rank, capture in captures.items() if not rank or capture.finished or not own.finished}
-        if self.folder and len(settled) < own.world_size:
+        if self._folder and len(settled) < own.world_size and self.files.wait(CLAIM_SECONDS):
             with self._guard.attempt("read the other ranks' files"):
-                found, problems = read_run(self.folder, skip=settled)
+                found, problems = read_run(self._folder, skip=settled)
                 captures.update((each.rank, each) for each in found if each.run_id == own.run_id)
         return Job(list(captures.values()), problems)
 
-    def _claim(self, message: list[str]) -> None:
-        if self._joined:
-            return
-        self._joined = True
-        self._capture.run_id = message[0]
-        with self._guard.attempt(WRITING):
-            base = FsPath.of(message[1] if self._dirpath is None else self._dirpath)
-            self.folder, self._shared = claim(base, message[0], self._capture.rank)
-            self._files = RankFiles(self.folder, self._capture.rank)
+    def _claim(self, run: Announcement, dirpath: str | None) -> None:
+        try:
+            if self.exchange and self._capture.rank:
+                run = self.exchange.join(ANNOUNCEMENT_SECONDS) or run
+            self._capture.run_id = run.run_id
+            self._folder, self._is_shared = claim(FsPath.of(dirpath or run.folder), run.run_id, self._capture.rank)
+        finally:
+            self._claimed.set()
 
-    def _save(self, action: Callable[[RankFiles], None]) -> None:
-        self.join()
-        if self._files:
-            self._capture.revision += 1
-            with self._guard.attempt(WRITING):
-                action(self._files)
+    def _save_other_ranks(self, folder: FsPath) -> None:
+        for rank, data in list(self._unshared.items()):
+            capture_file(folder, rank).write(data)
+
+    def _save(self, key: Hashable, action: Callable[[RankFiles, Capture], None]) -> Capture:
+        self._capture.revision += 1
+        copy = self._capture.copy()
+        self.write(lambda folder: action(RankFiles(folder, copy.rank), self._with_run_id(copy)), key)
+        return copy
+
+    def _with_run_id(self, copy: Capture) -> Capture:
+        """The copy may have been made before this rank was told of the run."""
+        return dataclasses.replace(copy, run_id=self._capture.run_id)

@@ -1,149 +1,195 @@
-"""Follows the batches of a run, traces those that the schedule chooses, and keeps their block tables."""
+"""Follows the batches of a run and the time between epochs, and traces those that may hold the peak."""
 
 import contextlib
 import gc
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_memviz.capture.adapter import Progress, TrainingAdapter
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.shapes import BatchShapes
-from lightning_memviz.capture.sources.base import Unsupported
 from lightning_memviz.capture.tracer import Tracer
+from lightning_memviz.capture.updates import UpdateCheck
 from lightning_memviz.findings.out_of_memory.post_mortem import FailedBatch
-from lightning_memviz.model.job import TracedBatch, worst_of
-from lightning_memviz.model.labels import TRAIN
-from lightning_memviz.model.retention import trace_to_drop
+from lightning_memviz.model.labels import SANITY_CHECK, TRAIN
 from lightning_memviz.model.run import Capture, Position, Trace
-from lightning_memviz.replay import replay
-from lightning_memviz.runtime.archive import Archive
-from lightning_memviz.runtime.gaps import gaps
-from lightning_memviz.runtime.guard import Guard, warn
-from lightning_memviz.runtime.options import Options
-from lightning_memviz.runtime.points import Points
+from lightning_memviz.runtime.guard import Guard
+from lightning_memviz.runtime.peak_counter import PeakCounter
 from lightning_memviz.runtime.schedule import Decision, Schedule
+from lightning_memviz.runtime.traces import Traces
 from lightning_memviz.runtime.warmup import Warmup
+
+_LARGER_BATCHES = "larger batches"
+_COST_OF_A_TRACE = 2  # times our work at its two ends, since the batch itself is slower too
 
 
 @dataclass(slots=True)
-class _RunningBatch:
+class _Running:
+    """A batch, or the hooks at the end of an epoch."""
+
     stage: str
-    batch_idx: int | None
-    shapes: BatchShapes
-    decision: Decision | None
+    batch_idx: int | None = None
+    shapes: BatchShapes = field(default_factory=BatchShapes)
+    decision: Decision | None = None
     progress: Progress | None = None  # at its start, if it is traced
+    is_epoch_end: bool = False
 
 
 class Batches:
-    def __init__(self, capture: Capture, options: Options, guard: Guard, archive: Archive) -> None:
-        self._capture, self._guard, self._archive = capture, guard, archive
-        self.schedule = Schedule(options)
+    def __init__(self, capture: Capture, schedule: Schedule, guard: Guard, traces: Traces) -> None:
+        self._capture, self._guard, self._traces = capture, guard, traces
+        self._schedule = schedule
         self.tracer: Tracer | None = None
-        self.worst: TracedBatch | None = None
-        self._running: _RunningBatch | None = None
-        self._points = Points(capture)
+        self._running: _Running | None = None
+        self._last_stage: str | None = None
+        self._counter = PeakCounter(capture)
+        self._updates = UpdateCheck()
         self._warmup = Warmup()
-        self._unsupported: Unsupported | None = None
-        self._traced = 0
-        self._peaks: dict[int, int] = {}  # of the traces that are kept, by index
+        self._traced_epoch_ends: set[tuple[str, str]] = set()  # by stage, and by what told us of the end
+        self._peaked_after: set[str] = set()  # the stages after whose epoch the counter rose
+
+    def start_run(self, adapter: TrainingAdapter) -> None:
+        self._counter.start(adapter.device)
 
     def start(self, adapter: TrainingAdapter, stage: str, batch: Any, batch_idx: int | None) -> None:
-        self.drop()
-        shapes = BatchShapes.of(batch)
-        index = self.schedule.step if batch_idx is None else batch_idx
-        running = self._running = _RunningBatch(stage, index, shapes, self.schedule.decide(stage, shapes, adapter))
-        if running.decision:
-            running.progress = adapter.progress()
-            with _collector_paused():
-                self.tracer = Tracer(TensorScanner(adapter), self._unsupported, self._guard.protect)
-                self.tracer.start(batch)
+        if self._running:
+            self.settle(adapter)
+        shapes, index = BatchShapes.of(batch), self._schedule.step if batch_idx is None else batch_idx
+        self._running = _Running(stage, index, shapes, self._schedule.decide(stage, index, shapes, adapter))
+        if self._running.decision:
+            self._updates.before_step(adapter)
+            self._start_tracer(adapter, self._running, batch)
 
     def end(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None) -> str | None:
         """Returns the batch's stage, or None if no batch was running."""
-        if not (running := self._running):
+        running, tracer, schedule = self._running, self.tracer, self._schedule
+        if not running or running.is_epoch_end:
             return None
-        updated = running.stage == TRAIN and self.schedule.has_updated(adapter.update_counter())
-        if not self.tracer:
-            self._warmup.is_first(adapter, running.stage, running.shapes)
-        elif updated or running.decision is Decision.TRACE:
-            with _collector_paused():
-                if batch is not None:  # with `dataloader_iter`, the batch is known only now
-                    running.batch_idx, running.shapes = batch_idx, BatchShapes.of(batch)
-                self._keep_trace(running, self.tracer, batch, results, complete=True)
-                self.drop()
+        updated = running.stage == TRAIN and schedule.has_updated(adapter.update_counter())
+        trace = None
+        if tracer and (updated or running.decision is not Decision.TRACE_IF_LAST):
+            if batch is not None:  # with `dataloader_iter`, the batch is known only now
+                running.batch_idx, running.shapes = batch_idx, BatchShapes.of(batch)
+            trace = self._stop_tracer(running, tracer, batch, results)
+            schedule.note_traced(running.stage, running.shapes)
         self.drop()
-        self.schedule.finish_batch(running.stage, updated)
+        is_warmup = self._warmup.is_first(adapter, running.stage, running.shapes)
+        if trace and tracer:
+            trace.warmup = is_warmup
+            self._traces.keep(trace, tracer)
+
+        peak = self._counter.read(adapter.device, lambda: self._describe(running, trace))
+        if peak and not is_warmup and not trace and self._traces.is_far_below(peak):
+            schedule.expect_repeat(running.stage, running.batch_idx, running.shapes)
+        awaited = updated and schedule.awaits_real_update and tracer is not None and tracer.ran_backward
+        skipped = awaited and not self._updates.has_happened(adapter)
+        schedule.finish_batch(running.stage, updated=updated, update_was_skipped=skipped)
+        self._last_stage = running.stage
         return running.stage
 
-    def end_in_failure(self, adapter: TrainingAdapter) -> FailedBatch | None:
-        if not (running := self._running):
-            return None
-        trace = self._keep_trace(running, self.tracer, None, None, complete=False) if self.tracer else None
+    def epoch_ends(self, adapter: TrainingAdapter, stage: str, sign: str) -> None:
+        """Trace the hooks that follow, where no counter shows their peak or the counter has risen there before.
+
+        Args:
+            sign: What told of the end. The last batch is the earliest sign, but it cannot always be known.
+        """
+        if self._running and not self._running.is_epoch_end:
+            self.drop()
+        is_wanted = not self._counter.shows_the_runs_peak or stage in self._peaked_after
+        if (
+            is_wanted
+            and stage != SANITY_CHECK
+            and self._capture.traces
+            and (stage, sign) not in self._traced_epoch_ends
+        ):
+            self._traced_epoch_ends.add((stage, sign))
+            if not self._running:
+                self._running = _Running(f"{stage}_epoch_end", is_epoch_end=True)
+                self._start_tracer(adapter, self._running, None)
+
+    def settle(self, adapter: TrainingAdapter) -> None:
+        """Something new begins, so what was running is over. An epoch's end is kept only if it set a new peak."""
+        running, tracer = self._running, self.tracer
+        if running and running.is_epoch_end and tracer:
+            trace = self._stop_tracer(running, tracer, None, None)
+            self._traces.keep_if_highest(trace, tracer)
         self.drop()
-        return FailedBatch(self._position(running, adapter.progress()), str(running.shapes), trace)
+        stage, step = self._last_stage, self._schedule.step
+        when = f"between batches, after {stage} and before step {step}" if stage else "before the first batch"
+        peak = self._counter.read(adapter.device, lambda: when)
+        if peak and stage and self._traces.is_far_below(peak):
+            self._peaked_after.add(stage)
+
+    def end_in_failure(self, adapter: TrainingAdapter) -> FailedBatch | None:
+        running, tracer, trace = self._running, self.tracer, None
+        if not running:
+            return None
+        if tracer:
+            trace = self._stop_tracer(running, tracer, None, None, complete=False)
+            self._traces.keep(trace, tracer)
+        self.drop()
+        self._counter.read(adapter.device, lambda: self._describe(running, trace))
+        return FailedBatch(self._position(running, adapter.progress()), trace)
 
     def drop(self) -> None:
-        """The batch is over, whether or not we were told of its end."""
-        tracer, self.tracer, self._running = self.tracer, None, None
-        if tracer:
-            tracer.release()
+        if self.tracer:
+            self.tracer.release()
+        self.tracer = self._running = None
 
-    def add_point(self, adapter: TrainingAdapter, label: str) -> None:
-        self._points.add(label, self.schedule.step, adapter, self.tracer)
+    def note_larger_untraced(self) -> None:
+        """It matters only where no counter shows their peak."""
+        capture = self._capture
+        capture.findings = [each for each in capture.findings if each.location != _LARGER_BATCHES]
+        if not self._counter.shows_the_runs_peak and (larger := self._schedule.larger_untraced()):
+            listed = "; ".join(f"{shapes} in {stage}" for stage, shapes in larger.items())
+            message = (
+                f"The true peak may be higher: larger batches were not traced, to save time. The largest: {listed}."
+            )
+            capture.note_gap(_LARGER_BATCHES, message)
 
-    def describe_setup_once(self, adapter: TrainingAdapter) -> None:
-        if not self._capture.setup.model:
-            TensorScanner(adapter).describe(self._capture.setup)
+    def _start_tracer(self, adapter: TrainingAdapter, running: _Running, batch: Any) -> None:
+        running.progress = adapter.progress()
+        with self._our_work(running):
+            self.tracer = Tracer(TensorScanner(adapter), self._traces.unsupported, self._guard.protect)
+            self.tracer.start(batch)
 
-    def _keep_trace(self, running: _RunningBatch, tracer: Tracer, batch: Any, results: Any, *, complete: bool) -> Trace:
-        capture, scanner = self._capture, tracer.scanner
-        recording = tracer.stop(batch, results, complete=complete)
-        running.shapes = tracer.first_call or running.shapes
-        trace = Trace(
-            index=self._traced,
-            position=self._position(running, running.progress or Progress()),
-            tables=replay(recording, scanner.strategies),
-            compiled=scanner.layers.compiled,
-            complete=complete,
-            warmup=self._warmup.is_first(scanner.adapter, running.stage, running.shapes),
+    def _stop_tracer(
+        self, running: _Running, tracer: Tracer, batch: Any, results: Any, *, complete: bool = True
+    ) -> Trace:
+        with self._our_work(running):
+            recording = tracer.stop(batch, results, complete=complete)
+            running.shapes = tracer.first_call or running.shapes
+            return self._traces.make(recording, tracer, self._position(running, running.progress or Progress()))
+
+    @contextlib.contextmanager
+    def _our_work(self, running: _Running) -> Iterator[None]:
+        """Our many short-lived objects would start garbage collections that the run would not have had."""
+        was_enabled, started = gc.isenabled(), time.monotonic()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+        if running.decision is Decision.EXTRA:
+            self._schedule.note_extra_cost(_COST_OF_A_TRACE * (time.monotonic() - started))
+
+    def _position(self, running: _Running, progress: Progress) -> Position:
+        return Position(
+            stage=running.stage,
+            step=self._schedule.step,
+            epoch=progress.epoch,
+            global_step=progress.global_step,
+            batch_idx=running.batch_idx,
+            batch_size=running.shapes.batch_size,
+            shapes=str(running.shapes) or None,
         )
-        self._traced += 1
-        capture.traces.append(trace)
-        self._points.refine(trace)
-        scanner.describe(capture.setup)
-        if recorded := recording.devices.get(capture.setup.device):
-            capture.setup.expandable_segments = recorded.expandable_segments
-            capture.setup.private_pool_bytes = recorded.private_pool_bytes
 
-        main = worst_of(TracedBatch.of(capture, trace, table) for table in trace.tables)
-        assert main
-        self.worst = worst_of(filter(None, (self.worst, main)))
-        for location, message in gaps(tracer, main):
-            capture.note_gap(location, message)
-        if isinstance(tracer.not_recorded, Unsupported) and not self._unsupported:
-            self._unsupported = tracer.not_recorded
-            warn(f"{tracer.not_recorded}. Peaks and activations will no longer be measured.")
-
-        self._peaks[trace.index] = main.held
-        if dropped := trace_to_drop(capture.traces, self._peaks):
-            capture.traces = [each for each in capture.traces if each is not dropped]
-            del self._peaks[dropped.index]
-        self._archive.save_trace(trace, dropped)
-        return trace
-
-    def _position(self, running: _RunningBatch, progress: Progress) -> Position:
-        step, size = self.schedule.step, running.shapes.batch_size
-        return Position(running.stage, step, progress.epoch, progress.global_step, running.batch_idx, size)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Our many short-lived objects would start garbage collections that the run would not have had."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    def _describe(self, running: _Running, trace: Trace | None) -> str:
+        """The counter's peak is shown only if no trace has it. So after a traced batch, it came before that batch."""
+        where = f"{running.stage} step {self._schedule.step}, batch {running.batch_idx}"
+        if trace and any(table.measured for table in trace.tables):
+            return f"between batches, before {where}"
+        return f"in or just before {where}" + (f" (shapes {running.shapes})" if running.shapes.shapes else "")

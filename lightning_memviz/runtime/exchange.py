@@ -5,7 +5,6 @@ waiting for.
 """
 
 import json
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from lightning_memviz.capture.torch_private.distributed import default_store
 
 LAST_ROUND = 10**9  # nothing more will come from this rank
 _CHUNK = 4 * 2**20  # a value over 8 MiB breaks the store's connection
+_LATEST_RUN = "memviz/latest"
 _POLL_SECONDS = 0.02
 _QUICK_SECONDS = 0.25
 _CALL_SECONDS = 5.0
@@ -29,19 +29,28 @@ class RankPayload(NamedTuple):
     shared: bool  # whether the sender's folder is rank 0's too
 
 
+class Announcement(NamedTuple):
+    run_id: str
+    folder: str
+
+
 class Exchange:
+    """Rank 0 announces each run, and the others join it. Every key of a run begins with its id.
+
+    The store can outlive a restart of the job, and the nodes disagree on how many restarts there have been. So a rank
+    tells an old announcement by its content: the run has ended, has another size, or has been joined by this rank.
+    """
+
     def __init__(self, store: Any, rank: int, world_size: int) -> None:
         self._store = store
         self._rank = rank
         self._world_size = world_size
-        self._call: threading.Thread | None = None
+        self._in_call = threading.Lock()
+        self._is_stuck = False
+        self._prefix: str | None = None  # once this rank is in a run
         self._sent = self._mail_read = 0
         self._members: set[int] = set()
         self.payloads: dict[int, RankPayload] = {}
-        # Every rank opens its runs in the same order, so the count names the run without anyone being asked.
-        attempt = f"memviz/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._prefix = f"{attempt}/{self._bounded(lambda: store.add(f'{attempt}/opened/{rank}', 1), _CALL_SECONDS)}"
-        self._bounded(self._register, _CALL_SECONDS)
 
     @classmethod
     def open(cls, rank: int, world_size: int) -> "Exchange | None":
@@ -49,17 +58,23 @@ class Exchange:
             return None
         return cls(default_store(), rank, world_size)
 
-    def announce(self, message: list[str]) -> None:
-        self._bounded(lambda: self._store.set(f"{self._prefix}/run", json.dumps(message)), _CALL_SECONDS)
+    def announce(self, run: Announcement) -> None:
+        def post() -> None:
+            self._register(run)
+            self._store.set(_LATEST_RUN, json.dumps([*run, self._world_size]))
 
-    def announcement(self, seconds: float) -> list[str] | None:
-        key = f"{self._prefix}/run"
+        self._bounded(post, _CALL_SECONDS)
+
+    def join(self, seconds: float) -> Announcement | None:
         deadline = time.monotonic() + seconds
-        while True:
-            found = self._bounded(lambda: self._store.get(key) if self._store.check([key]) else None, _CALL_SECONDS)
-            if found or time.monotonic() >= deadline:
-                return json.loads(found) if found else None
+        while not (run := self._bounded(self._join_if_new, _CALL_SECONDS)) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
+        return run
+
+    def close(self) -> None:
+        """On rank 0, when the run has ended: no rank may join it from now on."""
+        if self._prefix and self._rank == 0:
+            self._bounded(lambda: self._store.set(f"{self._prefix}/ended", "1"), _QUICK_SECONDS)
 
     def maxima(self, scalars: dict[str, float]) -> dict[str, float]:
         """Post this rank's scalars. Rank 0 gets back the largest that any rank posted last."""
@@ -73,7 +88,7 @@ class Exchange:
             return list(self._store.multi_get([f"{self._prefix}/scalars/{rank}" for rank in self._members]))
 
         largest = dict(scalars)
-        for posted in self._bounded(post, _QUICK_SECONDS) or ():
+        for posted in (self._prefix and self._bounded(post, _QUICK_SECONDS)) or ():
             for key, value in json.loads(posted).items():
                 largest[key] = max(value, largest.get(key, value))
         return largest
@@ -89,20 +104,33 @@ class Exchange:
             self._post([self._rank, [f"{key}/{start}" for start in starts], payload.round, payload.shared])
             self._store.check([key])  # the reply shows that all of it has arrived
 
-        self._bounded(upload, _CALL_SECONDS)
+        if self._prefix:
+            self._bounded(upload, _CALL_SECONDS)
 
     def collect(self, round_: int, seconds: float) -> None:
         """Fill ``payloads``, until each rank that takes part has reached that round or the time is up."""
         deadline = time.monotonic() + seconds
         while True:
-            answered = self._bounded(self._read_mail, max(deadline - time.monotonic(), _QUICK_SECONDS))
+            answered = self._prefix and self._bounded(self._read_mail, max(deadline - time.monotonic(), _QUICK_SECONDS))
             rounds = {rank: payload.round for rank, payload in list(self.payloads.items())}
             waiting = any(rounds.get(rank, -1) < round_ for rank in self._members - {0})
             if not answered or not waiting or time.monotonic() >= deadline:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _register(self) -> None:
+    def _join_if_new(self) -> Announcement | None:
+        if not self._store.check([_LATEST_RUN]):
+            return None
+        run_id, folder, world_size = json.loads(self._store.get(_LATEST_RUN))
+        if world_size != self._world_size or self._store.check([f"memviz/{run_id}/ended"]):
+            return None
+        if self._store.add(f"memviz/{run_id}/joined/{self._rank}", 1) > 1:
+            return None
+        self._register(run := Announcement(run_id, folder))
+        return run
+
+    def _register(self, run: Announcement) -> None:
+        self._prefix = f"memviz/{run.run_id}"
         self._store.set(f"{self._prefix}/scalars/{self._rank}", "{}")
         self._post([self._rank])
 
@@ -123,10 +151,8 @@ class Exchange:
 
     def _bounded(self, function: Callable[[], _Result], seconds: float) -> _Result | None:
         """None if the store fails or is slow. It is left alone until a slow call has returned."""
-        if self._call and self._call.is_alive():
-            self._call.join(seconds if seconds > _QUICK_SECONDS else 0)
-            if self._call.is_alive():
-                return None
+        if not self._in_call.acquire(timeout=0 if self._is_stuck and seconds <= _QUICK_SECONDS else seconds):
+            return None
         results: list[_Result] = []
 
         def run() -> None:
@@ -134,8 +160,11 @@ class Exchange:
                 results.append(function())
             except (RuntimeError, OSError):  # its host has gone, which the job will notice by itself
                 return
+            finally:
+                self._in_call.release()
 
-        self._call = threading.Thread(target=run, name="memviz-store", daemon=True)
-        self._call.start()
-        self._call.join(seconds)
+        call = threading.Thread(target=run, name="memviz-store", daemon=True)
+        call.start()
+        call.join(seconds)
+        self._is_stuck = call.is_alive()
         return results[0] if results else None

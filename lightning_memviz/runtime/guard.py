@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.model.units import printable
 
 STRICT = "LIGHTNING_MEMVIZ_STRICT"  # set to 1, errors are raised; our tests do so, or the guard would hide bugs
@@ -31,6 +32,7 @@ class Guard:
         try:
             return function(*args, **kwargs)
         except Exception as error:
+            raise_if_from_a_signal(error)
             self.failed = True
             with contextlib.suppress(Exception):
                 self._on_failure(_cause(error))
@@ -48,6 +50,7 @@ class Guard:
         try:
             yield
         except Exception as error:
+            raise_if_from_a_signal(error)
             if os.environ.get(STRICT) == "1":
                 raise
             if what not in self._warned:

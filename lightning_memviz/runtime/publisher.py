@@ -1,19 +1,23 @@
 """Brings the ranks' results together, and has rank 0 deliver them to the files, the loggers and the terminal."""
 
+import importlib
+import time
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from functools import partial
 
-from lightning_memviz import loggers
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.findings import diagnose
 from lightning_memviz.model.job import Job, TracedBatch
-from lightning_memviz.model.labels import ACTIVATIONS, GRADIENTS, OPTIMIZER, PARAMETERS
+from lightning_memviz.model.labels import ACTIVATIONS, GRADIENTS, OOM, OPTIMIZER, PARAMETERS
 from lightning_memviz.model.run import Capture, Finding
 from lightning_memviz.model.units import MIB
 from lightning_memviz.report import text
 from lightning_memviz.runtime.archive import WRITING, Archive
+from lightning_memviz.runtime.destination import Destination
+from lightning_memviz.runtime.exchange import LAST_ROUND
 from lightning_memviz.runtime.guard import Guard
+from lightning_memviz.runtime.logger_outlet import LoggerOutlet
 from lightning_memviz.runtime.options import Options
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import LOG, REPORT
@@ -28,90 +32,128 @@ class Occasion(Enum):
     FAILURE = 3
 
 
-# How long rank 0 waits for the other ranks' captures.
-WAIT_SECONDS = {Occasion.FIRST_STEPS: 5.0, Occasion.END: 20.0, Occasion.FAILURE: 2.0}
+GATHER_SECONDS = {Occasion.FIRST_STEPS: 5.0, Occasion.END: 20.0, Occasion.FAILURE: 2.0}  # for the other ranks
+BUILD_SECONDS = 120.0  # for the last report, which is our own computing
+FILES_SECONDS = 5.0  # for the report's files, before the summary is printed without their path
+LAST_WAIT_SECONDS = 20.0  # for the storage and the loggers together
 
 
 class Publisher:
-    def __init__(self, capture: Capture, options: Options, guard: Guard) -> None:
+    def __init__(self, capture: Capture, options: Options, guard: Guard, archive: Archive) -> None:
         self._capture, self._options, self._guard = capture, options, guard
-        self.archive = Archive(capture, guard)
+        self._archive = archive
         self.has_published = False  # after the first steps
+        self._reports = Destination("make the report", guard)
+        self._outlets: list[LoggerOutlet] = []
         self._starts = 0
-        self._shown: int | None = None  # the peak that the summary gave
+        self._shown_peak: int | None = None
 
     def start(self, adapter: TrainingAdapter) -> None:
         """At the start of each fit, validate, test or predict of the run."""
         self._starts += 1
+        self._outlets = [LoggerOutlet(logger, self._guard) for logger in adapter.loggers() if self._capture.rank == 0]
         if self._starts == 1:
-            self.archive.open(self._options.folder, adapter)
+            self._archive.open(self._options.folder, adapter)
+
+    def stop(self) -> None:
+        self._outlets = []
+
+    def between_batches(self) -> None:
+        for outlet in self._outlets:
+            outlet.upload_held()
 
     def log_scalars(self, adapter: TrainingAdapter, worst: TracedBatch | None) -> None:
         """Every rank posts its own, and rank 0 logs the largest of those that have arrived."""
         values = _scalars(worst, self._capture)
-        if self.archive.exchange:
-            values = self.archive.exchange.maxima(values)
-        if self._capture.rank == 0 and values:
-            for logger in adapter.loggers():
-                with self._guard.attempt(_logging_to(logger)):
-                    logger.log_metrics(dict(values), step=adapter.logger_step())
+        if self._archive.exchange:
+            values = self._archive.exchange.maxima(values)
+        for outlet in self._outlets if values else ():
+            outlet.log_scalars(values, adapter.logger_step())
 
     def publish(self, adapter: TrainingAdapter, occasion: Occasion, worst: TracedBatch | None) -> None:
-        # Each start has two rounds, which all ranks number alike: one after the first steps, and one at the end.
-        round_ = 2 * self._starts + (occasion is not Occasion.FIRST_STEPS)
-        self.has_published |= occasion is Occasion.FIRST_STEPS
+        """After the first steps, it returns at once. At the end, it waits for a limited time."""
+        is_last = occasion is not Occasion.FIRST_STEPS
+        self.has_published |= not is_last
+        round_ = 2 * self._starts + is_last  # all ranks number their rounds alike
+        copy = self._archive.save_whole()
         if self._capture.rank:
             self.log_scalars(adapter, worst)
-        self.archive.send(round_)
-        if self._capture.rank == 0:
-            self.archive.gather(round_, WAIT_SECONDS[occasion])
+            self._reports.submit(partial(self._archive.send, copy, round_))
+        else:
+            # A DataLoader worker that is forked while another thread imports pandas would get half of it.
+            importlib.import_module("lightning_memviz.loggers.delivery")
+            for outlet in self._outlets:
+                outlet.prepare()
+            self._reports.submit(partial(self._archive.gather, round_, GATHER_SECONDS[occasion]))
+            if is_last:
+                self._reports.wait(BUILD_SECONDS)
+                self.between_batches()
             self.log_scalars(adapter, worst)
-            self._deliver(adapter, self.archive.job())
+            self._reports.submit(partial(self._deliver, copy, self._outlets, adapter.logger_step()))
+        if is_last:
+            self._finish()
 
-    def _deliver(self, adapter: TrainingAdapter, job: Job) -> None:
+    def send_last(self) -> None:
+        """Nothing more will come from this rank."""
+        self._reports.submit(partial(self._archive.send, self._archive.save_whole(), LAST_ROUND))
+        self._archive.wait_if_fast()
+
+    def write_log(self) -> None:
+        if self._capture.rank == 0:
+            job = Job([self._capture], whole=False)
+            self._archive.write(lambda folder: (folder / LOG).write(text.as_bytes(text.log(job, diagnose(job)))), LOG)
+            self._archive.wait_if_fast()
+
+    def _deliver(self, own: Capture, outlets: list[LoggerOutlet], step: int) -> None:
         # pandas and pyecharts load on rank 0 alone.
         from lightning_memviz.loggers.delivery import Delivery
         from lightning_memviz.report.outputs import Outputs
 
-        outputs = Outputs(job)
-        folder, report = self.archive.folder, None
-        if folder:
-            with self._guard.attempt(WRITING):
-                outputs.write(folder)
-                report = str(folder / REPORT)
-        for logger in adapter.loggers():
-            with self._guard.attempt(_logging_to(logger)):
-                loggers.deliver(logger, Delivery(outputs, folder, adapter.logger_step()))
+        outputs, archive = Outputs(self._archive.job(own)), self._archive
+        _ = outputs.files  # built on this thread, and not by each destination
+        archive.write(outputs.write, REPORT)
+        is_written = archive.files.wait(FILES_SECONDS) and not archive.files.has_failed
+        folder = archive.folder
+        for outlet in outlets:
+            outlet.offer(Delivery(outputs, folder, step, is_written))
         if self._options.verbose:
-            self._show(job, outputs.findings, report)
-
-    def write_log(self) -> None:
-        if self.archive.folder and self._capture.rank == 0:
-            job = Job([self._capture], whole=False)
-            with self._guard.attempt(WRITING):
-                (self.archive.folder / LOG).write(text.as_bytes(text.log(job, diagnose(job))))
+            self._show(outputs.job, outputs.findings, str(folder / REPORT) if folder and is_written else None)
 
     def _show(self, job: Job, findings: Sequence[Finding], report: str | None) -> None:
-        """The summary once; later, one line if the peak has risen since."""
-        peak = job.worst.held if job.worst else 0
-        if self._shown is None:
-            text.show(f"\n{text.summary(job, [each for each in findings if each.code != 'oom'], report)}")
-        elif job.worst and job.worst.trace.complete and peak > 1.01 * self._shown:
-            text.show(f"\nlightning_memviz: later, {text.headline(job, job.worst)}")
+        """The summary once, and again if the peak has risen since. A post-mortem has been printed already."""
+        peak = job.peak_bytes or (job.worst.held if job.worst else None)
+        summary = text.summary(job, [each for each in findings if each.code != OOM], report)
+        if self._shown_peak is None:
+            text.show(f"\n{summary}")
+        elif peak and peak > 1.01 * self._shown_peak and not any(each.code == OOM for each in findings):
+            text.show(f"\nThe peak has risen since the first summary.\n{summary}")
         else:
             return
-        self._shown = peak if job.worst else None
+        self._shown_peak = peak
+
+    def _finish(self) -> None:
+        self._reports.finish(BUILD_SECONDS)
+        deadline = time.monotonic() + LAST_WAIT_SECONDS
+        for outlet in self._outlets:
+            outlet.upload_held(deadline - time.monotonic())
+        for destination in (self._archive.files, *(outlet.destination for outlet in self._outlets)):
+            destination.finish(deadline - time.monotonic())
+        if self._archive.exchange:
+            self._archive.exchange.close()
 
 
 def publish_saved(location: str) -> None:
     """Make the files from the captures that a run left when it ended without making them."""
     from lightning_memviz.report.outputs import Outputs
 
-    with Guard(lambda cause: None).attempt(WRITING):
-        folder = FsPath.of(location)
-        captures, problems = read_run(folder)
+    def write() -> None:
+        captures, problems = read_run(folder := FsPath.of(location))
         if captures:
             Outputs(Job(captures, problems)).write(folder)
+
+    files = Destination(WRITING, Guard(lambda cause: None))
+    files.submit(write)
+    files.finish(LAST_WAIT_SECONDS)
 
 
 def _scalars(worst: TracedBatch | None, capture: Capture) -> dict[str, float]:
@@ -119,12 +161,10 @@ def _scalars(worst: TracedBatch | None, capture: Capture) -> dict[str, float]:
     if worst and worst.peak is not None:
         sizes["peak"] = worst.peak
         sizes.update((f"{name}_at_peak", worst.by_category[category]) for name, category in _AT_PEAK.items())
+    if capture.counter_peak:
+        sizes["peak"] = max(capture.counter_peak.size, sizes.get("peak") or 0)
     if capture.history:
         sample = capture.history[-1]
         sizes["allocated"], sizes["reserved"] = sample.allocated_bytes, sample.reserved_bytes
         sizes["device_used"], sizes["host_rss"] = sample.device_used_bytes, sample.host_rss_bytes
     return {f"memory/{name}_mib": size / MIB for name, size in sizes.items() if size is not None}
-
-
-def _logging_to(logger: Any) -> str:
-    return f"log to {type(logger).__name__}"

@@ -6,17 +6,21 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
 from lightning_memviz.capture.adapter import TrainingAdapter
-from lightning_memviz.findings.leaks.detector import SCAN_EVERY, LeakDetector
+from lightning_memviz.capture.scan.scanner import TensorScanner
+from lightning_memviz.findings.leaks.detector import LeakDetector
 from lightning_memviz.findings.out_of_memory.observer import OutOfMemoryObserver
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.run import Capture, Finding
 from lightning_memviz.report import text
+from lightning_memviz.runtime.archive import Archive
 from lightning_memviz.runtime.batches import Batches
 from lightning_memviz.runtime.guard import Guard, warn
 from lightning_memviz.runtime.monitor import Monitor
 from lightning_memviz.runtime.options import DEFAULT_LOG_EVERY_N_STEPS, Options
-from lightning_memviz.runtime.publisher import Occasion, Publisher
+from lightning_memviz.runtime.publisher import LAST_WAIT_SECONDS, Occasion, Publisher
+from lightning_memviz.runtime.schedule import Schedule
+from lightning_memviz.runtime.traces import Traces
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -41,10 +45,13 @@ class Recorder:
         self._options = options
         self._guard = Guard(self._abandon)
         self._capture = Capture.new(rank, world_size)
-        self._publisher = Publisher(self._capture, options, self._guard)
-        self._batches = Batches(self._capture, options, self._guard, self._publisher.archive)
+        self._archive = Archive(self._capture, self._guard)
+        self._schedule = Schedule(options)
+        self._publisher = Publisher(self._capture, options, self._guard, self._archive)
+        self._traces = Traces(self._capture, self._archive)
+        self._batches = Batches(self._capture, self._schedule, self._guard, self._traces)
         self._monitor = Monitor(self._capture)
-        self._leaks = LeakDetector(self._capture, self._batches.schedule.batches, self._warn_of)
+        self._leaks = LeakDetector(self._capture, self._schedule.batches, self._warn_of)
         # From `start` to the end:
         self._adapter: TrainingAdapter | None = None
         self._observer: OutOfMemoryObserver | None = None
@@ -56,16 +63,16 @@ class Recorder:
 
     @property
     def has_results(self) -> bool:
-        return bool(self._batches.schedule.batches or self._capture.findings)
+        return bool(self._schedule.batches or self._capture.findings)
 
     @property
     def folder(self) -> str | None:
-        folder = self._publisher.archive.folder
+        folder = self._archive.folder
         return str(folder) if folder else None
 
     def job(self) -> Job:
         """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
-        return self._publisher.archive.job()
+        return self._archive.job(self._capture)
 
     def start(self, adapter: TrainingAdapter) -> None:
         """Every rank must call this."""
@@ -73,15 +80,15 @@ class Recorder:
 
     @_guarded
     def find_folder(self, adapter: TrainingAdapter, tell: Callable[[str], None]) -> None:
-        """The ranks agree on the folder when it is first needed. This does it now, for one who needs its name."""
-        self._publisher.archive.join()
+        """Wait for the folder, and pass on its name."""
         if self.folder:
             with self._guard.attempt("tell the parent process where the files are"):
                 tell(self.folder)
 
     @_guarded
     def epoch_start(self, adapter: TrainingAdapter) -> None:
-        self._batches.schedule.has_updated(adapter.update_counter())  # a resume may have changed the weights since
+        self._batches.settle(adapter)
+        self._schedule.has_updated(adapter.update_counter())  # a resume may have changed the weights since
 
     @_guarded
     def batch_start(self, adapter: TrainingAdapter, stage: str, batch: Any, batch_idx: int | None = None) -> None:
@@ -99,19 +106,28 @@ class Recorder:
 
     @_guarded
     def batch_end(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None = None) -> None:
-        self._end_batch(adapter, batch, results, batch_idx)
+        stage = self._end_batch(adapter, batch, results, batch_idx)
+        if stage and batch_idx is not None and self._capture.traces and adapter.batches_left(batch_idx) == 0:
+            self._batches.epoch_ends(adapter, stage, "last batch")
+
+    @_guarded
+    def epoch_end_hooks(self, adapter: TrainingAdapter, stage: str) -> None:
+        """The user's hooks for the end of an epoch are about to run."""
+        self._batches.epoch_ends(adapter, stage, "hook")
 
     @_guarded
     def epoch_edge(self, adapter: TrainingAdapter, ended_stage: str | None) -> None:
-        self._batches.drop()
-        if self._batches.schedule.batches:
+        """An epoch of that stage has ended. With None, an evaluation begins or training ends."""
+        if not ended_stage:
+            self._batches.settle(adapter)
+        if self._schedule.batches:
             self._leaks.at_epoch_edge(adapter, ended_stage)
-            self._publisher.archive.save_state()
+            self._archive.save_state()
 
     @_guarded
     def point(self, adapter: TrainingAdapter, label: str) -> None:
-        self._batches.add_point(adapter, label)
-        self._publisher.archive.save_state(now=True)
+        self._traces.points.add(label, self._schedule.step, adapter, self._batches.tracer)
+        self._archive.save_state(now=True)
         self._publisher.write_log()
 
     @_guarded
@@ -119,8 +135,8 @@ class Recorder:
         tracer = self._batches.tracer
         if tracer and tracer.first_call is not None:  # a plain loop has called the model since its last step
             self._end_batch(adapter, None, None, None)
-        self._batches.drop()
-        has_news = self._batches.schedule.batches.total() > self._batches_at_start or self._capture.points
+        self._batches.settle(adapter)
+        has_news = self._schedule.batches.total() > self._batches_at_start or self._capture.points
         self._capture.finished = True
         if has_news or self._capture.world_size > 1:  # other ranks may have had batches
             self._leaks.scan(adapter)
@@ -131,35 +147,37 @@ class Recorder:
     def fail(self, adapter: TrainingAdapter, exception: BaseException) -> None:
         ran_out = self._explain_failure(adapter, exception)
         self._batches.drop()
+        self._batches.settle(adapter)
         if ran_out:
             self._leaks.scan(adapter)
         self._capture.finished = True
-        if ran_out or self._batches.schedule.batches:
+        if ran_out or self._schedule.batches:
             self._publish(adapter, Occasion.FAILURE)
         self._stop()
 
     @_guarded
     def process_exits(self, adapter: TrainingAdapter, exception: BaseException | None) -> None:
-        """The run failed, and nobody said so. There is time only for a post-mortem. ``exception`` may be unknown."""
-        self._explain_failure(adapter, exception)
+        """The process exits in mid-run, without a call of ``fail``. Save a post-mortem if it ran out of memory."""
+        if self._explain_failure(adapter, exception):
+            self._archive.files.finish(LAST_WAIT_SECONDS)
 
     def _start(self, adapter: TrainingAdapter) -> None:
         self._adapter = adapter
         self._observer = OutOfMemoryObserver(adapter, self._guard.attempt)
-        self._batches_at_start = self._batches.schedule.batches.total()
+        self._batches_at_start = self._schedule.batches.total()
         self._capture.finished = False
+        self._batches.start_run(adapter)
         self._publisher.start(adapter)
 
-    def _end_batch(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None) -> None:
+    def _end_batch(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None) -> str | None:
         self._forget_caught_errors()
-        schedule = self._batches.schedule
+        schedule = self._schedule
         step = schedule.step
         if not (stage := self._batches.end(adapter, batch, results, batch_idx)):
-            return
+            return None
         count = schedule.batches[stage]
-        if not count % SCAN_EVERY:
-            self._leaks.after_batch(adapter, count)
-            self._publisher.archive.save_state()
+        self._leaks.after_batch(adapter, count)
+        self._archive.save_state()
 
         every = self._options.log_every_n_steps or adapter.log_every_n_steps or DEFAULT_LOG_EVERY_N_STEPS
         step_ended = schedule.step > step
@@ -169,17 +187,18 @@ class Recorder:
         if step_ended and not self._publisher.has_published and self._capture.traces and schedule.is_past_first_steps:
             self._publish(adapter, Occasion.FIRST_STEPS)
         elif logs_scalars:
-            self._publisher.log_scalars(adapter, self._batches.worst)
+            self._publisher.log_scalars(adapter, self._traces.worst)
+        self._publisher.between_batches()
+        return stage
 
     def _explain_failure(self, adapter: TrainingAdapter, exception: BaseException | None) -> bool:
         """If the run ran out of memory, print and save the post-mortem."""
-        self._publisher.archive.join(0)
         if not self._observer or not (evidence := self._observer.evidence(exception)):
             return False
         finding = evidence.post_mortem(self._capture, self._batches.end_in_failure(adapter))
         self._capture.findings.append(finding)
         text.show(f"\n{text.post_mortem(finding, self._capture.world_size)}", sys.stderr)
-        self._publisher.archive.save_state(now=True)
+        self._archive.save_state(now=True)
         return True
 
     def _forget_caught_errors(self) -> None:
@@ -187,8 +206,10 @@ class Recorder:
             self._observer.forget()
 
     def _publish(self, adapter: TrainingAdapter, occasion: Occasion) -> None:
-        self._batches.describe_setup_once(adapter)
-        self._publisher.publish(adapter, occasion, self._batches.worst)
+        if not self._capture.setup.model:
+            TensorScanner(adapter).describe(self._capture.setup)
+        self._batches.note_larger_untraced()
+        self._publisher.publish(adapter, occasion, self._traces.worst)
 
     def _warn_of(self, finding: Finding) -> None:
         rank = f" on rank {finding.rank}" if self._capture.world_size > 1 else ""
@@ -199,11 +220,10 @@ class Recorder:
         if self._observer:
             self._observer.close()
         self._adapter = self._observer = None
+        self._publisher.stop()
 
     def _abandon(self, cause: str) -> None:
         self._stop()
         self._batches.drop()
-        self._capture.note_gap(
-            "", f"Nothing was measured after an error at step {self._batches.schedule.step}: {cause}"
-        )
-        self._publisher.archive.send_last()
+        self._capture.note_gap("", f"Nothing was measured after an error at step {self._schedule.step}: {cause}")
+        self._publisher.send_last()

@@ -1,5 +1,6 @@
 """Counts steps, and decides which batches to trace."""
 
+import time
 from collections import Counter
 from enum import Enum
 
@@ -7,16 +8,19 @@ from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.model.labels import SANITY_CHECK, TRAIN
 from lightning_memviz.runtime.options import Options
+from lightning_memviz.runtime.traced_shapes import FAR_LARGER, TracedShapes
 
 MAX_BATCHES_A_STEP = 8  # and its last
-MAX_RETRACES = 5
-CLEARLY_LARGER = 1.25
 MAX_BATCHES_TO_FIRST_UPDATE = 128
+MAX_SKIPPED_UPDATES = 64
+# Traces that the user did not ask for may take this long, and after that this share of the run.
+EXTRA_SECONDS, EXTRA_SHARE = 3.0, 0.01
 
 
 class Decision(Enum):
     TRACE = 1
     TRACE_IF_LAST = 2  # it is not known beforehand whether this batch ends the step
+    EXTRA = 3  # traced because it may set a new peak
 
 
 class Schedule:
@@ -24,45 +28,57 @@ class Schedule:
         self._options = options
         self.step = 0  # finished so far
         self.batches: Counter[str] = Counter()  # finished so far, by stage
+        self.awaits_real_update = True  # a GradScaler skips the first updates, and the steps count all the same
+        self._first_steps = options.trace_steps
         self._in_step = 0
         self._update_counter: int | None = None
         self._ever_updated = False
-        self._largest: dict[str, int] = {}
-        self._retraces = 0
+
+        self._traced: dict[str, TracedShapes] = {}  # by stage
+        self._traced_steady_step = False
+        self._untraced: dict[str, list[BatchShapes]] = {}  # the latest that were larger, by stage
+        self._repeat_shapes: tuple[str, BatchShapes] | None = None
+        self._repeat_index: tuple[str, int | None] | None = None
+        self._started, self._extra_seconds = time.monotonic(), 0.0
 
     @property
     def is_past_first_steps(self) -> bool:
-        return self.step >= self._options.trace_steps
+        return self.step >= self._first_steps
 
-    def decide(self, stage: str, shapes: BatchShapes, adapter: TrainingAdapter) -> Decision | None:
+    def decide(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> Decision | None:
         """None for a batch that is not traced."""
-        options, elements = self._options, shapes.elements
-        decision = None
-        if stage == TRAIN:
-            every = options.trace_every_n_steps
-            if self.step < options.trace_steps or (every and self.step and not self.step % every):
-                last = self._in_step < MAX_BATCHES_A_STEP or adapter.is_last_of_step()
-                decision = Decision.TRACE if last else Decision.TRACE_IF_LAST if last is None else None
-        elif stage != SANITY_CHECK and self.batches[stage] < options.trace_steps:
-            decision = Decision.TRACE
-
-        largest = self._largest.get(stage)
-        outgrown = largest is not None and elements > CLEARLY_LARGER * largest
-        if decision is None and not outgrown:
-            return None
-        if outgrown and decision is not Decision.TRACE and self._retraces < MAX_RETRACES:
-            self._retraces += 1
-            decision = Decision.TRACE
-        if decision is Decision.TRACE:
-            self._largest[stage] = max(elements, largest or 0)
+        decision = self._as_asked(stage, adapter)
+        if decision is not Decision.TRACE and self._may_set_a_new_peak(stage, batch_idx, shapes, adapter):
+            return Decision.EXTRA
         return decision
+
+    def note_traced(self, stage: str, shapes: BatchShapes) -> None:
+        if stage == TRAIN and not self.awaits_real_update and not self._traced_steady_step:
+            # A batch from before the optimizer had its state says little about a later one of that size.
+            self._traced_steady_step, self._traced[TRAIN] = True, TracedShapes()
+        self._traced.setdefault(stage, TracedShapes()).add(shapes)
+
+    def note_extra_cost(self, seconds: float) -> None:
+        self._extra_seconds += seconds
+
+    def expect_repeat(self, stage: str, batch_idx: int | None, shapes: BatchShapes) -> None:
+        """An untraced batch set a new peak. Trace the next with its shapes, and the next with its index."""
+        self._repeat_shapes, self._repeat_index = (stage, shapes), (stage, batch_idx)
+
+    def larger_untraced(self) -> dict[str, BatchShapes]:
+        """By stage, the largest batch that exceeds all that were traced."""
+        found = {}
+        for stage, batches in self._untraced.items():
+            if larger := list(filter(self._traced[stage].is_exceeded_by, batches)):
+                found[stage] = max(larger, key=lambda shapes: shapes.elements)
+        return found
 
     def has_updated(self, counter: int | None) -> bool:
         """Since the adapter's last update counter. Where it has none, each batch counts as an update."""
         before, self._update_counter = self._update_counter, counter
         return counter is None or counter != before
 
-    def finish_batch(self, stage: str, updated: bool) -> None:
+    def finish_batch(self, stage: str, *, updated: bool, update_was_skipped: bool) -> None:
         self.batches[stage] += 1
         if stage != TRAIN:
             return
@@ -73,3 +89,36 @@ class Schedule:
             return
         self.step += 1 if self._ever_updated else self._in_step
         self._in_step = 0
+        self.awaits_real_update &= update_was_skipped and self.step < MAX_SKIPPED_UPDATES
+        if self.awaits_real_update and self._first_steps:  # the real update is still to come, and one step after it
+            self._first_steps = max(self._first_steps, self.step + 2)
+
+    def _as_asked(self, stage: str, adapter: TrainingAdapter) -> Decision | None:
+        if stage != TRAIN:
+            is_early = stage != SANITY_CHECK and self.batches[stage] < self._options.trace_steps
+            return Decision.TRACE if is_early else None
+        every = self._options.trace_every_n_steps
+        if self.is_past_first_steps and not (every and self.step and not self.step % every):
+            return None
+        is_wanted = self._in_step < MAX_BATCHES_A_STEP or adapter.is_last_of_step()
+        return Decision.TRACE_IF_LAST if is_wanted is None else Decision.TRACE if is_wanted else None
+
+    def _may_set_a_new_peak(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> bool:
+        if not (traced := self._traced.get(stage)):
+            return False
+        is_larger = not traced.covers(shapes)
+        repeats_shapes, repeats_index = self._repeat_shapes == (stage, shapes), self._repeat_index == (stage, batch_idx)
+        if not (is_larger or repeats_shapes or repeats_index):
+            return False
+        if self._extra_seconds < EXTRA_SECONDS + EXTRA_SHARE * (time.monotonic() - self._started):
+            self._repeat_shapes = None if repeats_shapes else self._repeat_shapes
+            self._repeat_index = None if repeats_index else self._repeat_index
+            return True
+        if not traced.is_exceeded_by(shapes):
+            return False
+        # A jump is rare, and data that is sorted by length peaks at its end. The very last batch may be a short one.
+        if traced.is_exceeded_by(shapes, FAR_LARGER) or adapter.batches_left(batch_idx) in (0, 1):
+            return True
+        earlier = [each for each in self._untraced.get(stage, ()) if not each.fits_in(shapes)]
+        self._untraced[stage] = sorted([*earlier, shapes], key=lambda each: each.elements)[-8:]
+        return False

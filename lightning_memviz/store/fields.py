@@ -100,6 +100,17 @@ class Record:
         return self._make(**{name: field.decode(value.get(key), key) for key, (name, field) in self._keys.items()})
 
 
+class OrNull:
+    def __init__(self, field: Field) -> None:
+        self._field = field
+
+    def encode(self, value: Any) -> Any:
+        return None if value is None else self._field.encode(value)
+
+    def decode(self, value: Any, key: str) -> Any:
+        return None if value is None else self._field.decode(value, key)
+
+
 class ListOf:
     def __init__(self, item: Field) -> None:
         self._item = item

@@ -52,6 +52,11 @@ class FsPath:
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
+    @property
+    def is_root(self) -> bool:
+        """Whether it is the top of a file system or a bucket, beside which no folder can be made."""
+        return "/" not in self.path.strip("/") and (not self.is_local or not self.name)
+
     def __truediv__(self, name: str) -> "FsPath":
         return FsPath(self.fs, posixpath.join(self.path, name))
 
@@ -91,17 +96,6 @@ class FsPath:
             with contextlib.suppress(OSError):
                 scratch.remove()
             raise
-
-    def create(self, data: bytes) -> None:
-        """Write a new file; raises ``FileExistsError`` if another process got there first."""
-        self.fs.makedirs(self.parent.path, exist_ok=True)
-        if self.is_local:
-            with open(self.path, "xb") as file:
-                file.write(data)
-        elif self.exists():
-            raise FileExistsError(self.path)
-        else:
-            self.write(data)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):

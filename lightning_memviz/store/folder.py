@@ -15,6 +15,7 @@ LOG = "memory.log"
 TABLES = ("batches", "layers", "timeline", "history", "findings")
 RANK_ENTRY = re.compile(r"rank(\d+)\.(?:memviz\.json(?:\.gz)?|parts)")
 STATE_PART = "state.json.gz"
+_BID = ".memviz-bid-"
 _OUTPUTS = {MARKER, REPORT, LOG, *(f"{table}.csv" for table in TABLES)}
 
 
@@ -25,20 +26,36 @@ class Claim(NamedTuple):
 
 def claim(base: FsPath, run_id: str, rank: int) -> Claim:
     """The first of ``base``, ``base-1``, ``base-2``... that is this run's already, or that holds no run's files."""
+    stem = base / "memviz" if base.is_root else base
     for number in itertools.count():
-        folder = FsPath(base.fs, f"{base.path}-{number}") if number else base
-        marker = folder / MARKER
-        if not any(entry.name in _OUTPUTS or RANK_ENTRY.fullmatch(entry.name) for entry in folder.entries()):
-            try:
-                marker.create(f"{run_id} {rank}".encode())
-            except FileExistsError:
-                if not marker.exists():
-                    raise  # a file stands where the folder should be
-        if marker.exists():
-            owner, _, first_rank = marker.read().decode(errors="replace").partition(" ")
+        folder = FsPath(base.fs, f"{stem.path}-{number}") if number else base
+        if not _is_taken(folder, run_id):
+            _bid_for(folder, run_id, rank)
+        if (folder / MARKER).exists():
+            owner, _, first_rank = (folder / MARKER).read().decode(errors="replace").partition(" ")
             if owner == run_id:
                 return Claim(folder, first_rank == "0")
     raise AssertionError("unreachable")
+
+
+def _bid_for(folder: FsPath, run_id: str, rank: int) -> None:
+    """An object store cannot create a file only if it is new. So each job leaves a bid, and then looks for others.
+
+    Of two jobs that bid at once, at least one sees the other's bid or marker, and goes on to the next folder.
+    """
+    bid = folder / f"{_BID}{run_id}.{rank}"
+    bid.write(b"")
+    try:
+        if not _is_taken(folder, run_id):
+            (folder / MARKER).write(f"{run_id} {rank}".encode())
+    finally:
+        bid.remove()
+
+
+def _is_taken(folder: FsPath, run_id: str) -> bool:
+    names = [entry.name for entry in folder.entries()]
+    has_other_bid = any(name.startswith(_BID) and not name.startswith(f"{_BID}{run_id}.") for name in names)
+    return has_other_bid or any(name in _OUTPUTS or RANK_ENTRY.fullmatch(name) for name in names)
 
 
 def capture_file(folder: FsPath, rank: int) -> FsPath:
@@ -61,8 +78,8 @@ class RankFiles:
     def drop_trace(self, trace: Trace) -> None:
         self._part(trace).remove()
 
-    def save_whole(self, encoded: bytes) -> None:
-        self._whole.write(encoded)
+    def save_whole(self, capture: Capture) -> None:
+        self._whole.write(encode(capture))
         self._parts.remove()
 
     def _part(self, trace: Trace) -> FsPath:

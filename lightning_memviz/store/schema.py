@@ -6,13 +6,14 @@ The keys belong to the file. An attribute can be renamed freely, but a change to
 import numpy as np
 
 from lightning_memviz.model.blocks import Blocks, BlockTable, Column, PhaseSegments, ReservedSteps
-from lightning_memviz.model.run import Capture, Finding, Point, Position, Sample, Setup, Trace
+from lightning_memviz.model.run import Capture, CounterPeak, Finding, Point, Position, Sample, Setup, Trace
 from lightning_memviz.store.fields import (
     FLAG,
     INTEGER,
     NUMBER,
     TEXT,
     ListOf,
+    OrNull,
     PackedColumn,
     Record,
     Rows,
@@ -62,6 +63,7 @@ _POSITION = Record(
     global_step=("global_step", _OPTIONAL_INTEGER),
     batch_idx=("batch_idx", _OPTIONAL_INTEGER),
     batch_size=("batch_size", _OPTIONAL_INTEGER),
+    shapes=("shapes", TEXT.or_null()),
 )
 _TRACE = Record(
     Trace,
@@ -121,4 +123,5 @@ CAPTURE = Record(
     history=("history", _HISTORY),
     findings=("findings", ListOf(_FINDING)),
     points=("points", ListOf(_POINT)),
+    counter_peak=("counter_peak", OrNull(Record(CounterPeak, bytes=("size", INTEGER), when=("when", TEXT)))),
 )

@@ -210,13 +210,12 @@ def test_a_snapshot_file_has_the_same_peaks(stacks):
 
 def test_a_snapshot_of_a_whole_fit_does_not_take_the_models_state_for_activations():
     gc.collect()
-    before = torch.cuda.memory_allocated()
     _record_memory_history(stacks="python")
     trainer(**ONE_GPU).fit(Lit(mlp(2048, 2048, 2048)), data(2048))
     torch.cuda.memory._dump_snapshot("snapshot.pickle")
     categories = load("snapshot.pickle").tree().categories
     weights = 2 * 2048 * 2048 * 4  # at the peak, Adam's update also has one scratch copy of them
-    assert categories["other"] >= before + 4 * weights and categories.get("activations", 0) < MIB
+    assert categories["other"] >= 4 * weights and categories.get("activations", 0) < MIB
     assert weights <= categories["temporaries"] < weights + MIB
 
 

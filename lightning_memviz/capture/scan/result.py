@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memviz.capture.clock import now
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private.distributed import is_dtensor
 from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
-from lightning_memviz.capture.torch_private.tensors import inner_tensors
+from lightning_memviz.capture.torch_private.tensors import inner_tensors, is_fake
 from lightning_memviz.model.events import StorageFreed, Storages, StorageSlice
 from lightning_memviz.model.labels import COMMUNICATION, HOST, PADDING
 
@@ -92,6 +93,8 @@ class ScanResult:
         What is left of the storage in the end goes to its first name, or is padding of the unit ``padding_of``.
         """
         if type(tensor) not in _PLAIN or tensor.layout is not _STRIDED:
+            if is_fake(tensor):
+                return 0
             inner = inner_tensors(tensor)
             if inner is not None:
                 if is_dtensor(tensor):
@@ -109,7 +112,8 @@ class ScanResult:
             size = capacity if whole else tensor.nbytes
             if size > capacity:  # an expanded tensor
                 size = capacity
-        except RuntimeError:  # an opaque tensor, as XLA's and oneDNN's are
+        except RuntimeError as error:  # an opaque tensor, as XLA's and oneDNN's are
+            raise_if_from_a_signal(error)
             storage, address = None, -id(tensor)
             size = capacity = tensor.numel() * tensor.element_size()
         if not address or not size:

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 from lightning_memviz.capture import counters, strategies
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.layers import Layers
-from lightning_memviz.capture.scan.result import FreedStorages, ScanResult, tensors_in
+from lightning_memviz.capture.scan.result import FreedStorages, ScanResult
 from lightning_memviz.capture.scan.walker import AttributePath, Walker, has_objects, node_of
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.torch_private.modules import own_buffers, own_parameters
-from lightning_memviz.capture.torch_private.tensors import is_view, without_overrides
+from lightning_memviz.capture.torch_private.tensors import is_fake, is_view, without_overrides
 from lightning_memviz.model.events import RESULT, Storages
-from lightning_memviz.model.labels import BUFFERS, GRADIENTS, INPUTS, OPTIMIZER, PARAMETERS, RETAINED
+from lightning_memviz.model.labels import BUFFERS, GRADIENTS, HOST, INPUTS, OPTIMIZER, PARAMETERS, RETAINED
 from lightning_memviz.model.run import Setup
 
 
@@ -40,6 +40,14 @@ class TensorScanner:
         self.strategies = strategies.detect(self.layers)
         self.unfinished: list[AttributePath] = []  # where the last scan ran out of time
 
+    @property
+    def has_fake_parameters(self) -> bool:
+        parameters = [
+            each for _, module in self.layers.modules for each in own_parameters(module).values() if each is not None
+        ]
+        with without_overrides():
+            return bool(parameters) and all(map(is_fake, parameters))
+
     def everything(
         self, batch: Any = None, results: Any = None, freed: FreedStorages | None = None, on_kept: OnKept | None = None
     ) -> Storages:
@@ -58,7 +66,7 @@ class TensorScanner:
             _claim_gradients(result, shards, plain)
             self._claim_optimizers(result, shards, plain)
             _claim_all(result, batch, INPUTS)
-            self._claim_kept(result, on_kept, in_step=results is not None)
+            self._claim_kept(result, plain, on_kept, in_step=results is not None)
             _claim_all(result, results, RESULT)
             return result.finish()
 
@@ -86,7 +94,7 @@ class TensorScanner:
         setup.unfused_optimizers = [
             type(each).__name__
             for each in optimizers
-            if "fused" in each.defaults and not all(group.get("fused") for group in each.param_groups)
+            if _could_be_fused(each, adapter.device) and not adapter.forbids_fused_optimizers()
         ]
         for strategy in self.strategies:
             strategy.describe(setup)
@@ -134,17 +142,31 @@ class TensorScanner:
                 _, layer, name = plain.get(id(parameter), (None, "", ""))
                 prefix = f"{name}." if name else ""
                 for key, value in state.items():
-                    for tensor in (value,) if type(value) is Tensor else tensors_in(value):  # LBFGS keeps lists
+                    for tensor in (value,) if type(value) is Tensor else _tensors_within(value):
                         if shard:
                             _claim_shard(result, tensor, shard, OPTIMIZER, f".{key}")
                         else:
                             result.claim(tensor, layer, OPTIMIZER, f"{prefix}{key}")
 
-    def _claim_kept(self, result: ScanResult, on_kept: OnKept | None, *, in_step: bool) -> None:
+    def _claim_kept(self, result: ScanResult, plain: Named, on_kept: OnKept | None, *, in_step: bool) -> None:
         # Most modules have no attribute that could hold a tensor.
         modules = self.layers.modules
         roots = [(self._path_of(layer), module) for layer, module in modules if has_objects(module)]
+        for parameter, layer, name in plain.values():  # such as Megatron's main_grad
+            for key, value in vars(parameter).items() if type(parameter) is Parameter else ():
+                roots.append(
+                    (AttributePath(AttributePath(self._path_of(layer), name, parameter), key, parameter), value)
+                )
         outside = self.adapter.roots()
+        optimizers = [*self.adapter.optimizers(), *self._optimizers()]
+        # They come last, as an optimizer may refer to anything. Lookahead and EMA keep copies of the weights there.
+        of_optimizers = [
+            (AttributePath(AttributePath(None, type(optimizer).__name__), key, optimizer), value)
+            for optimizer in optimizers
+            for key, value in vars(optimizer).items()
+            if key not in ("state", "param_groups")
+        ]
+        optimizer_names = {path.root for path, _ in of_optimizers}
         roots += [(AttributePath(None, root.name), root.value) for root in outside]
         loaders = {root.name for root in outside if root.framework or root.variable}
         variables = {root.name for root in outside if root.variable and in_step}
@@ -156,18 +178,36 @@ class TensorScanner:
                 result.claim(tensor, "", RESULT, "", whole=True)
                 return
             layer, name = path.in_model()
-            size = result.claim(tensor, layer, RETAINED, name, whole=True)
+            size = result.claim(
+                tensor, layer, OPTIMIZER if path.root in optimizer_names else RETAINED, name, whole=True
+            )
             if not in_graph and tensor.requires_grad and _is_leaf(tensor) and tensor.grad is not None:
                 size += result.claim(tensor.grad, layer, RETAINED, name, whole=True)
             if size and on_kept:
                 on_kept(path, tensor, size, in_graph)
 
-        walker = Walker(visit, skip=[*self.adapter.optimizers(), *self._optimizers(), *self.adapter.excluded()])
+        walker = Walker(visit, skip=[*optimizers, *self.adapter.excluded()])
         walker.walk(roots, (module for _, module in modules))
+        walker.walk(of_optimizers)
         self.unfinished = walker.unfinished
 
     def _path_of(self, layer: str) -> AttributePath:
         return AttributePath(None, f"{self.adapter.name}.{layer}" if layer else self.adapter.name, layer=layer)
+
+
+def _could_be_fused(optimizer: Optimizer, device: torch.device) -> bool:
+    groups = optimizer.param_groups
+    if "fused" not in optimizer.defaults or all(group.get("fused") for group in groups):
+        return False
+    if any(group.get("differentiable") or group.get("foreach") for group in groups):  # each excludes fused=True
+        return False
+    if isinstance(optimizer, torch.optim.Adagrad) and device.type != HOST:
+        return False
+    parameters = (parameter for group in groups for parameter in group["params"])
+    return all(
+        each.is_floating_point() and (not each.is_leaf or each.grad is None or not each.grad.is_sparse)
+        for each in parameters
+    )
 
 
 def _claim_parameters(result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
@@ -198,6 +238,16 @@ def _claim_shard(result: ScanResult, tensor: Tensor, shard: Shard, category: int
     (part,) = shard.parts
     unsharded = part.full_numel * tensor.element_size() if tensor.shape == shard.parameter.shape else 0
     result.claim(tensor, part.layer, category, part.name + suffix, unsharded=unsharded, padding_of=shard.unit)
+
+
+def _tensors_within(value: Any) -> list[Tensor]:
+    """LBFGS keeps lists in its state, and Shampoo keeps dicts and objects."""
+    found: list[Tensor] = []
+    if type(value) not in (int, float):
+        Walker(lambda tensor, path, in_graph: found.append(tensor), graphs=False).walk(
+            [(AttributePath(None, ""), value)]
+        )
+    return found
 
 
 def _claim_all(result: ScanResult, value: Any, category: int) -> None:

@@ -3,7 +3,6 @@
 That rules out ``isinstance`` (it asks a proxy for ``__class__``), ``getattr``, and a container's own iterator.
 """
 
-import functools
 import itertools
 import json
 import time
@@ -14,6 +13,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_memviz.capture.class_cache import cache_by_class
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private.autograd import saved_by
 from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
 
@@ -87,6 +88,7 @@ class Walker:
         self._seen: dict[int, Any] = {id(each): each for each in skip}  # held, so that no id is reused
         self._deadline = time.perf_counter() + MAX_SECONDS
         self._steps = self._found = 0
+        self._classes: dict[int, Any] = {}  # by id
         self._large: deque[tuple[Iterable[Any], AttributePath, int]] = deque()
         self.unfinished: list[AttributePath] = []
 
@@ -134,7 +136,9 @@ class Walker:
 
     def _enter(self, value: Any, path: AttributePath, depth: int) -> None:
         kind: Any = type(value)
-        base, dict_slot, slots = _shape_of(kind)
+        if id(kind) not in self._classes:
+            self._classes[id(kind)] = _shape_of(kind)
+        base, dict_slot, slots = self._classes[id(kind)]
         if base is Tensor:
             self._found += 1
             self._visit(value, path, False)
@@ -210,6 +214,16 @@ class Walker:
             pending.extend(following for following, _ in node.next_functions)
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object stores in its ``__dict__`` and slots. It is empty for code, and for a module of a model."""
+    base, dict_slot, slots = _shape_of(type(value))
+    if base is nn.Module:
+        return {}
+    state = None if dict_slot is None else _read(dict_slot, value)
+    stored: dict[str, Any] = state if type(state) is dict else {}
+    return {**stored, **{name: _read(slot, value) for name, slot in slots}}
+
+
 def _read(slot: Any, value: Any) -> Any:
     try:
         return slot.__get__(value)
@@ -225,7 +239,8 @@ def has_objects(module: nn.Module) -> bool:
 def node_of(tensor: Tensor) -> Any:
     try:
         return tensor.grad_fn
-    except RuntimeError:  # a view whose base has changed since, as FSDP leaves on its modules
+    except RuntimeError as error:  # a view whose base has changed since, as FSDP leaves on its modules
+        raise_if_from_a_signal(error)
         return None
 
 
@@ -240,7 +255,7 @@ def _iterator_of(base: Any, value: Any) -> Callable[[bool], Iterator[Any]]:
     return iterate
 
 
-@functools.lru_cache(maxsize=4096)
+@cache_by_class
 def _shape_of(kind: type) -> tuple[Any, Any, list[tuple[str, Any]]]:
     """The built-in kind of a class, and the interpreter's own descriptors for its ``__dict__`` and slots."""
     module = type.__getattribute__(kind, "__module__")

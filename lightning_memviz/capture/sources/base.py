@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from lightning_memviz.capture.clock import Clock
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import SUPPORTED
 from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
 
@@ -20,12 +21,16 @@ class Unsupported(NotRecorded):
 
 
 class EventSource(ABC):
-    """Records one batch. ``start`` and ``read`` raise ``NotRecorded`` when they cannot."""
+    """Records one batch. ``start``, ``check`` and ``read`` raise ``NotRecorded`` when they cannot."""
 
     clock: Clock  # converts our own time marks to the time of the events, once stopped
 
     @abstractmethod
     def start(self) -> None: ...
+
+    @abstractmethod
+    def check(self, expected_events: int) -> None:
+        """Keep our memory bounded in a long batch. It is called often, on the training thread and outside backward."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -36,8 +41,9 @@ class EventSource(ABC):
         """Stop, and give the events of each device that was measured."""
 
 
-def too_many_events() -> Unsupported:
-    return Unsupported(f"a batch passed the limit of {MAX_EVENTS:,} events, so tracing has stopped")
+def require_few_enough(events: int) -> None:
+    if events > MAX_EVENTS:
+        raise NotRecorded(f"a batch was too long to trace: it passed the limit of {MAX_EVENTS:,} events")
 
 
 @contextlib.contextmanager
@@ -46,6 +52,7 @@ def private_api() -> Iterator[None]:
     try:
         yield
     except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+        raise_if_from_a_signal(error)
         raise Unsupported(
             f"torch {torch.__version__} did not work as expected ({error!r}); torch {SUPPORTED} are supported"
         ) from error

@@ -8,7 +8,7 @@ from typing_extensions import override
 from lightning_memviz.capture import counters
 from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.clock import Clock, now
-from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, too_many_events
+from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, require_few_enough
 from lightning_memviz.capture.torch_private.allocator import (
     GRAPH_REPLAY,
     RECORD_HISTORY,
@@ -35,8 +35,8 @@ class CudaHistory(EventSource):
         self._device, self._calls = device, calls
         self._is_ours = self._replays_graphs = False
         self._users_since: int | None = None  # where this batch begins in a history that the user had started
-        calls.watch(RECORD_HISTORY, self._leave_to_user)
-        calls.watch(GRAPH_REPLAY, self._note_replay)
+        calls.follow(RECORD_HISTORY, self._leave_to_user)
+        calls.follow(GRAPH_REPLAY, self._note_replay)
 
     @override
     def start(self) -> None:
@@ -48,27 +48,30 @@ class CudaHistory(EventSource):
                 self._users_since = now()
             else:
                 self._is_ours = True
-                start_history(MAX_EVENTS)
+                start_history(2 * MAX_EVENTS)  # a free has two entries, and a segment has one
             self._counts_at_start = counters.event_counts(self._device)
+
+    @override
+    def check(self, expected_events: int) -> None:
+        before, counts = self._counts_at_start, counters.event_counts(self._device)
+        require_few_enough(counts.allocations + counts.frees - before.allocations - before.frees + expected_events)
 
     @override
     def stop(self) -> None:
         self.clock.calibrate()
         if self._is_ours:
-            self._is_ours = False
             stop_history()
+            self._is_ours = False
 
     @override
     def read(self) -> dict[str, DeviceEvents]:
         if self._replays_graphs:
             raise NotRecorded("the batch replays a CUDA graph, whose allocations make no events")
+        self.check(0)
         with private_api():
             counts = counters.event_counts(self._device)
             snapshot = take_snapshot()
-            was_ours = self._is_ours
             self.stop()
-            if was_ours and max(map(len, snapshot["device_traces"])) >= MAX_EVENTS:
-                raise too_many_events()
             since_us = 0 if self._users_since is None else self.clock(self._users_since) // 1000
             devices = allocator_history.read_devices(snapshot, since_us, self._first_sizes)
             self._find_workspaces(snapshot, devices)

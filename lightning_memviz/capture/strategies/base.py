@@ -48,10 +48,10 @@ class Strategy:
     # ---- In a traced batch
 
     def before_batch(self, calls: CallTracer) -> None:
-        """Note what the replay will need, and watch the functions whose allocations are communication."""
+        """Note what the replay will need, and follow the functions whose allocations are communication."""
 
     def repair(self, draft: Draft) -> None:
-        """Add or end the blocks that the events do not show."""
+        """Add or end the blocks that the events do not show. An override must end with a call of this."""
         gloo.end_lost_buffers(draft)
 
     def classify(self, draft: Draft) -> None:

@@ -32,7 +32,7 @@ class FSDP1(FSDP[FlatUnit]):
         def span_for(call: FrameType, time: int) -> Sharding:
             return Sharding(time, time, self.layers.name_of.get(id(fsdp1_served_module(call))))
 
-        calls.watch_as_span(FSDP1_SHARDING, span_for)
+        calls.follow_as_span(FSDP1_SHARDING, span_for)
 
     @override
     def _units(self) -> Iterator[tuple[str, FlatUnit]]:

@@ -40,7 +40,7 @@ class FSDP2(FSDP[ShardedUnit]):
     @override
     def before_batch(self, calls: CallTracer) -> None:
         names = {id(unit.group): name for name, unit in self._units()}
-        calls.watch_as_span(
+        calls.follow_as_span(
             FSDP2_SHARDING, lambda call, time: Sharding(time, time, names.get(id(call.f_locals["self"])))
         )
 

@@ -16,7 +16,9 @@ def end_lost_buffers(draft: Draft) -> None:
         return
     blocks, activity = draft.blocks, draft.running.activity
     lost = (
-        (draft.strays() | blocks.overwritten) & draft.unnamed() & (activity[blocks.allocated_at] != Activity.COMPUTING)
+        (draft.left_behind() | blocks.overwritten)
+        & draft.unnamed()
+        & (activity[blocks.allocated_at] != Activity.COMPUTING)
     )
     computing = np.flatnonzero(activity == Activity.COMPUTING)  # the entry for the time after the batch is one
     ends = computing[np.searchsorted(computing, blocks.allocated_at[lost])]

@@ -30,4 +30,4 @@ class TensorParallel(Strategy):
 
     @override
     def before_batch(self, calls: CallTracer) -> None:
-        calls.watch_as_span(COLLECTIVES, lambda call, time: Collective(time, time))
+        calls.follow_as_span(COLLECTIVES, lambda call, time: Collective(time, time))

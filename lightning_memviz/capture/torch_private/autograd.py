@@ -1,6 +1,5 @@
 """The autograd engine and its graphs."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -8,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_memviz.capture.class_cache import cache_by_class
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import C, Functions
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 
@@ -27,6 +28,19 @@ def backward_creates_graph(call: FrameType) -> bool:
 
 def compiles_backward() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+OPTIMIZER_STEP = Functions(("torch.optim.optimizer",), ("wrapper",))  # around the step of every optimizer
+
+
+def optimizer_arguments(call: FrameType) -> tuple[Any, Any]:
+    """The optimizer and the closure, or None for each, in a call of ``OPTIMIZER_STEP``."""
+    arguments = iter(call.f_locals.get("args", ()))
+    return next(arguments, None), next(arguments, None) or call.f_locals.get("kwargs", {}).get("closure")
+
+
+def is_in_backward() -> bool:
+    return bool(C._current_graph_task_id() != -1)
 
 
 def sequence_probe() -> Callable[[], int]:
@@ -55,12 +69,13 @@ def saved_by(node: Any) -> list[Any]:
                 saved += [slot.data for slot in (raw if type(raw) is tuple else (raw,))]
             else:
                 saved += _unpack_without_hooks(node, name)
-        except RuntimeError:  # backward has freed it
+        except RuntimeError as error:  # backward has freed it
+            raise_if_from_a_signal(error)
             saved.append(None)
     return saved
 
 
-@functools.cache
+@cache_by_class
 def _saved_slots(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 

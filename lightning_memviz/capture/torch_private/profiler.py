@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from lightning_memviz.capture.torch_private import C
+from lightning_memviz.capture.torch_private import C, Functions
 from lightning_memviz.model.events import DeviceEvents, Event
+
+PREPARE_PROFILER = Functions(("torch.autograd.profiler",), ("_prepare_trace",))
 
 
 def start_profiler() -> None:

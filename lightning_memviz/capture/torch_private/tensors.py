@@ -37,6 +37,11 @@ def _stored_attribute(tensor: Tensor, name: str) -> Any:
         return None
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it has a shape but no memory."""
+    return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

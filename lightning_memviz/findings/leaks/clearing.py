@@ -5,10 +5,11 @@ them apart in time for a warning to be of use. It only ever delays a verdict.
 """
 
 import dis
-import functools
 import types
 from collections.abc import Iterator
 from enum import IntEnum
+
+from lightning_memviz.capture.class_cache import cache_by_class
 
 _EMPTYING = ("clear", "reset")
 _TRIMMING = ("pop", "popleft", "popitem")
@@ -23,7 +24,7 @@ class Clearing(IntEnum):
     SOMETIMES = 2
 
 
-@functools.lru_cache(maxsize=1024)
+@cache_by_class
 def clearing_of(kind: type, attribute: str) -> Clearing:
     methods = {
         name: member.__code__

@@ -42,8 +42,8 @@ class LeakDetector:
         self._most_in_use = self._host_peak = 0
 
     def after_batch(self, adapter: TrainingAdapter, count: int) -> None:
-        """Call it after every ``SCAN_EVERY`` batches of a stage, with how many that stage has had."""
-        if count in EARLY_BATCHES or self._can_afford_a_scan(adapter):
+        """Call it after every batch, with the number of batches that its stage has had."""
+        if not count % SCAN_EVERY and (count in EARLY_BATCHES or self._can_afford_a_scan(adapter)):
             self.scan(adapter)
 
     def at_epoch_edge(self, adapter: TrainingAdapter, ended_stage: str | None) -> None:

@@ -169,13 +169,15 @@ def _trend(scans: Sequence[Observation], sizes: Sequence[int]) -> _Trend | None:
 
 def _is_steady(counts: Sequence[int], sizes: Sequence[int], share: float) -> bool:
     """Whether each quarter of the scans grows at no less than that share of the mean rate."""
-    distinct = list(dict(zip(counts, sizes, strict=True)).items())
+    size_at = dict(zip(counts, sizes, strict=True))
+    distinct = list(size_at)
     if len(distinct) < 4:
         return False
-    marks = sorted({round(quarter * (len(distinct) - 1) / 4) for quarter in range(5)})
-    rate = (distinct[-1][1] - distinct[0][1]) / (distinct[-1][0] - distinct[0][0])
+    marks = sorted({distinct[round(quarter * (len(distinct) - 1) / 4)] for quarter in range(5)})
+    first, *_, last = marks
+    rate = (size_at[last] - size_at[first]) / (last - first)
     return all(
-        distinct[b][1] - distinct[a][1] >= share * rate * (distinct[b][0] - distinct[a][0]) for a, b in pairwise(marks)
+        size_at[later] - size_at[earlier] >= share * rate * (later - earlier) for earlier, later in pairwise(marks)
     )
 
 

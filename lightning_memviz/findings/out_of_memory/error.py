@@ -64,8 +64,11 @@ def read_message(error: BaseException, device: torch.device) -> FailedAllocation
     return FailedAllocation(failed, parse_size(size[1]) if size else None)
 
 
-def stack_of(error: BaseException) -> Stack:
-    return list(traceback.walk_tb(error.__traceback__))
+def stack_of(exception: BaseException, cause: BaseException) -> Stack:
+    """The cause's own traceback begins only where it was caught."""
+    outer, inner = (list(traceback.walk_tb(each.__traceback__)) for each in (exception, cause))
+    inner_frames = {frame for frame, _ in inner}
+    return [(frame, line) for frame, line in outer if frame not in inner_frames] + inner
 
 
 def current_stack(training_thread: int) -> Stack:

@@ -56,7 +56,7 @@ class OutOfMemoryObserver:
                 return None
             failure = error.read_message(cause, self._adapter.device)
             if not found or found.failure.device != failure.device or not isinstance(cause, torch.OutOfMemoryError):
-                found = self._examine(failure, error.stack_of(cause), None)
+                found = self._examine(failure, error.stack_of(exception, cause), None)
                 found = found._replace(is_in_trace=failure.device == HOST or isinstance(cause, torch.OutOfMemoryError))
         if not found or found.unused is None or not _has_caching_allocator(found.failure.device):
             return found and found._replace(unused=None)

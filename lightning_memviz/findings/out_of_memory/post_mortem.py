@@ -6,7 +6,7 @@ from lightning_memviz.analysis.held import Held
 from lightning_memviz.findings.fragmentation import advice
 from lightning_memviz.model.events import FailedAllocation
 from lightning_memviz.model.job import TracedBatch, worst_of
-from lightning_memviz.model.labels import PHASES
+from lightning_memviz.model.labels import OOM, PHASES
 from lightning_memviz.model.run import Capture, Finding, Position, Trace
 from lightning_memviz.model.units import format_size
 from lightning_memviz.model.view import TableView
@@ -14,7 +14,6 @@ from lightning_memviz.model.view import TableView
 
 class FailedBatch(NamedTuple):
     position: Position
-    shapes: str
     trace: Trace | None  # if it was being traced
 
 
@@ -50,9 +49,7 @@ class Evidence(NamedTuple):
             _last_trace(capture),
             self._fragmentation(),
         ]
-        return Finding(
-            "oom", capture.rank, failure.layer or failure.phase, failure.size, "\n".join(filter(None, lines))
-        )
+        return Finding(OOM, capture.rank, failure.layer or failure.phase, failure.size, "\n".join(filter(None, lines)))
 
     def _refined_by(self, trace: Trace) -> tuple[FailedAllocation, Held]:
         """A trace has activations by layer, and knows where backward was. A stack shows neither."""
@@ -80,7 +77,7 @@ class Evidence(NamedTuple):
 def _which_batch(batch: FailedBatch) -> str:
     at = batch.position
     index = "" if at.batch_idx is None else f", batch {at.batch_idx}"
-    shapes = batch.shapes and f"; shapes {batch.shapes}"
+    shapes = f"; shapes {at.shapes}" if at.shapes else ""
     return f"Stage {at.stage}, step {at.step}{index}{shapes}."
 
 

@@ -1,0 +1,37 @@
+"""Asks the training thread at regular times to check on a long batch. The profiler can be reached only from there."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+INTERVAL_SECONDS = 0.1
+_PATIENCE_SECONDS = 0.02
+
+
+class Timer:
+    """From construction until ``stop``, it sets ``alert[0]``, which the trace function reads at each call.
+
+    A loop may call no Python function. So if the alert stays set, ``on_line`` becomes the running frame's own trace
+    function, and is called at its next line.
+    """
+
+    def __init__(self, alert: list[bool], on_line: Callable[..., Any] | None) -> None:
+        self._stopped = threading.Event()
+        arguments = (alert, on_line, threading.get_ident())
+        threading.Thread(target=self._run, args=arguments, name="memviz-timer", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self, alert: list[bool], on_line: Callable[..., Any] | None, thread: int) -> None:
+        while not self._stopped.wait(INTERVAL_SECONDS):
+            alert[0] = True
+            if on_line and not self._stopped.wait(_PATIENCE_SECONDS) and alert[0]:
+                _trace_next_line(thread, on_line)
+
+
+def _trace_next_line(thread: int, on_line: Callable[..., Any]) -> None:
+    frame = sys._current_frames().get(thread)
+    if frame is not None and frame.f_trace is None:
+        frame.f_trace = on_line

@@ -1,0 +1,67 @@
+"""Replays what a tracer recorded, and keeps the result in the capture."""
+
+from lightning_memviz.capture.sources.base import Unsupported
+from lightning_memviz.capture.tracer import Tracer
+from lightning_memviz.model.events import Recording
+from lightning_memviz.model.job import TracedBatch, worst_of
+from lightning_memviz.model.retention import trace_to_drop
+from lightning_memviz.model.run import Capture, Position, Trace
+from lightning_memviz.replay import replay
+from lightning_memviz.runtime.archive import Archive
+from lightning_memviz.runtime.gaps import gaps
+from lightning_memviz.runtime.guard import warn
+from lightning_memviz.runtime.points import Points
+
+_CLEARLY_HIGHER = 1.01
+
+
+class Traces:
+    def __init__(self, capture: Capture, archive: Archive) -> None:
+        self._capture, self._archive = capture, archive
+        self.points = Points(capture)
+        self.worst: TracedBatch | None = None
+        self.unsupported: Unsupported | None = None  # why no events can be recorded in this run
+        self._count = 0
+        self._peaks: dict[int, int] = {}  # of the traces that are kept, by index
+
+    def make(self, recording: Recording, tracer: Tracer, position: Position) -> Trace:
+        scanner, setup = tracer.scanner, self._capture.setup
+        if recorded := recording.devices.get(str(scanner.adapter.device)):
+            setup.expandable_segments, setup.private_pool_bytes = (
+                recorded.expandable_segments,
+                recorded.private_pool_bytes,
+            )
+        tables = replay(recording, scanner.strategies)
+        return Trace(self._count, position, tables, scanner.layers.compiled, recording.complete)
+
+    def keep(self, trace: Trace, tracer: Tracer) -> None:
+        capture, main = self._capture, self._on_main_device(trace)
+        self._count += 1
+        capture.traces.append(trace)
+        self.points.refine(trace)
+        tracer.scanner.describe(capture.setup)
+        self.worst = worst_of(filter(None, (self.worst, main)))
+        for location, message in gaps(tracer, main):
+            capture.note_gap(location, message)
+        if isinstance(tracer.not_recorded, Unsupported) and not self.unsupported:
+            self.unsupported = tracer.not_recorded
+            warn(f"{tracer.not_recorded}. Peaks and activations will no longer be measured.")
+
+        self._peaks[trace.index] = main.held
+        if dropped := trace_to_drop(capture.traces, self._peaks):
+            capture.traces = [each for each in capture.traces if each is not dropped]
+            del self._peaks[dropped.index]
+        self._archive.save_trace(trace, dropped)
+
+    def keep_if_highest(self, trace: Trace, tracer: Tracer) -> None:
+        if (peak := self._on_main_device(trace).peak) and self.is_far_below(peak):
+            self.keep(trace, tracer)
+
+    def is_far_below(self, peak: int) -> bool:
+        """Whether the traces fall clearly short of that peak. Without a measured trace, there is nothing to compare."""
+        return self.worst is not None and self.worst.peak is not None and peak > _CLEARLY_HIGHER * self.worst.peak
+
+    def _on_main_device(self, trace: Trace) -> TracedBatch:
+        main = worst_of(TracedBatch.of(self._capture, trace, table) for table in trace.tables)
+        assert main
+        return main
