@@ -19,15 +19,15 @@ def run_distilgpt2(with_callback):
     from distilgpt2 import QUIET, FineTuner, sums
 
     model, loader = FineTuner(), sums()
-    callbacks, watch = [], contextlib.nullcontext([])
+    callbacks, timing = [], contextlib.nullcontext([])
     started = time.perf_counter()
     if with_callback:
         from lightning_memviz import MemoryVizCallback
 
-        callbacks, watch = [MemoryVizCallback(verbose=False)], stopwatch(MemoryVizCallback)
+        callbacks, timing = [MemoryVizCallback(verbose=False)], stopwatch(MemoryVizCallback)
     importing = time.perf_counter() - started
     trainer = L.Trainer(callbacks=callbacks, accelerator="cpu", max_epochs=1, **QUIET)
-    with watch as spent:
+    with timing as spent:
         trainer.fit(model, loader)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps([importing + sum(spent), peak, psutil.Process().memory_info().rss / 2**20]))

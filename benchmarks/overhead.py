@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 from lightning.pytorch.loggers import CSVLogger
 from peers import MemTrackerPeer, ProfilerPeer
+from stopwatch import stopwatch
 
 from lightning_memviz import MemoryVizCallback
 from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
@@ -69,7 +70,7 @@ def main():
     monitor = partial(DeviceStatsMonitor, cpu_stats=True)
     for title, workload, turns, peer_turns in (
         ("Traced batch, small Llama (target 1.10x)", workloads.small_llama, 8, 4),
-        ("Traced batch, 750 tiny modules (target 6x, then towards 3x)", workloads.tiny_modules, 15, 1),
+        ("Traced batch, 750 tiny modules (target 4.5x)", workloads.tiny_modules, 15, 1),
     ):
         print(f"\n{title}")
         measure("lightning_memviz", tracing, workload, runs=7, turns=turns)
@@ -85,3 +86,13 @@ def main():
     if with_peers:
         untraced("DeviceStatsMonitor", monitor, runs=5)
         untraced("an empty callback", Callback, runs=5)
+
+    print("\nAll our time in 10,000 batches of random lengths, with default arguments (target 3% with steps of 10 ms)")
+    with stopwatch(MemoryVizCallback) as spent:
+        started = time.perf_counter()
+        trainer(callback := MemoryVizCallback(verbose=False), logger=CSVLogger("logs")).fit(
+            *workloads.random_lengths(10_000)
+        )
+        seconds = time.perf_counter() - started
+    traced, step = len(callback.profile.batches), seconds / 10
+    print(f"  {sum(spent) / seconds:.2%}: {sum(spent):.2f} s; {traced} batches were traced; a step takes {step:.1f} ms")

@@ -1,4 +1,4 @@
-"""The time inside a callback's own hooks, for where a step's noise is larger than all of it."""
+"""The time inside a callback's own hooks and its background threads, for where a step's noise is larger than all of it."""
 
 import contextlib
 import functools
@@ -11,15 +11,18 @@ def stopwatch(kind):
     """Gives a list that fills with the seconds of each call."""
     spent = []
 
-    def timed(hook):
+    def timed(hook, clock=time.perf_counter):
         @functools.wraps(hook)
         def call(*args, **kwargs):
-            started = time.perf_counter()
+            started = clock()
             hook(*args, **kwargs)
-            spent.append(time.perf_counter() - started)
+            spent.append(clock() - started)
 
         return call
 
     names = ("setup", "teardown", *(name for name in vars(kind) if name.startswith("on_")))
-    with mock.patch.multiple(kind, **{name: timed(getattr(kind, name)) for name in names}):
+    from lightning_memviz.runtime.destination import Destination
+
+    hooks = mock.patch.multiple(kind, **{name: timed(getattr(kind, name)) for name in names})
+    with hooks, mock.patch.object(Destination, "_work", timed(Destination._work, time.thread_time)):
         yield spent

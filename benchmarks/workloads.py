@@ -1,5 +1,7 @@
 """The models that the benchmarks share. The tests' helpers are on the path too."""
 
+import random
+
 import torch
 import transformers
 from helpers import Lit, data, mlp
@@ -55,3 +57,8 @@ def tiny_modules(count, modules=750):
 
 def ten_milliseconds(count):
     return Lit(mlp(256, 768, 768, 8)), data(256, batches=count, batch_size=96)
+
+
+def random_lengths(count):
+    model, _ = ten_milliseconds(0)
+    return model, batches(lambda: [torch.randn(random.randint(2, 4), random.randint(4, 60), 256)], count)

@@ -89,6 +89,7 @@ class Tracer:
         if self._source:
             _convert_times(recording, self._source.clock)
         recording.start = recording.scans[0].time
+        self._recording, self.calls.spans, self._source = Recording(0), [], None  # they are the caller's now
         return recording
 
     def release(self) -> None:

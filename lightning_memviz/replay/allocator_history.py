@@ -5,8 +5,9 @@ for. The block's own size depends on its neighbours, so the entries are undone o
 """
 
 from bisect import bisect_right, insort
-from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from lightning_memviz.model.events import DeviceEvents, Event, LiveBlock
 from lightning_memviz.model.units import MIB
@@ -54,8 +55,9 @@ def read_devices(snapshot: Snapshot, since_us: int = 0, sizes: dict[int, int] | 
 
 def entry_times(entries: list[dict[str, Any]]) -> list[int]:
     """In nanoseconds, never falling. In an old snapshot an entry has no time, and its position stands in."""
-    microseconds = (entry.get("time_us", position) for position, entry in enumerate(entries))
-    return [1000 * time + 500 for time in accumulate(microseconds, max)]
+    microseconds = np.array([entry.get("time_us", position) for position, entry in enumerate(entries)], dtype=np.int64)
+    times: list[int] = (1000 * np.maximum.accumulate(microseconds) + 500).tolist()
+    return times
 
 
 class _Heap:
@@ -77,8 +79,8 @@ class _Heap:
                 self.add_segment(address, segment["total_size"])
             for block in segment["blocks"]:
                 address = block.get("address", address)
-                if block["state"] != "inactive":
-                    self.occupy(address, block["requested_size"])
+                if block["state"] != "inactive" and block["requested_size"] > LARGEST_SMALL_BLOCK:
+                    self.occupy(address)
                 if block["state"] == "active_allocated":
                     self.final[address] = LiveBlock(block["size"], block["size"] - block["requested_size"])
                 address += block["size"]
@@ -90,17 +92,18 @@ class _Heap:
     def remove_segment(self, address: int) -> None:
         _discard(self._starts, address)
 
-    def occupy(self, address: int, requested: int) -> None:
-        if requested > LARGEST_SMALL_BLOCK:
-            insort(self._occupied, address)
+    def occupy(self, address: int) -> None:
+        """Only large blocks are followed. Small ones lie in segments of their own."""
+        insort(self._occupied, address)
 
-    def vacate(self, address: int, requested: int) -> None:
-        if requested > LARGEST_SMALL_BLOCK:
-            _discard(self._occupied, address)
+    def vacate(self, address: int) -> None:
+        _discard(self._occupied, address)
 
     def block_size(self, address: int, requested: int) -> int:
         """A large block also takes the free space after it, unless that is worth splitting off."""
-        size = self._rounded(requested)
+        size = (
+            self._rounded_by_divisions(requested) if self._rounds_by_divisions else requested + -requested % BLOCK_STEP
+        )
         if size <= LARGEST_SMALL_BLOCK or self._always_splits:
             return size
         segment = bisect_right(self._starts, address)
@@ -111,15 +114,12 @@ class _Heap:
         gap = max(end - address - size, 0)
         return size + gap if gap <= LARGEST_SMALL_BLOCK or 0 <= self._max_split_size <= size else size
 
-    def _rounded(self, size: int) -> int:
-        step = BLOCK_STEP
-        if self._rounds_by_divisions:
-            power_of_two = 1 << max(size.bit_length() - 1, 0)
-            interval = min(max(power_of_two // MIB, 1), max(map(int, self._divisions)))
-            divisions = self._divisions.get(str(interval), 0)
-            if divisions > 1 and size > BLOCK_STEP * divisions:
-                step = power_of_two // divisions
-        return -(-size // step) * step
+    def _rounded_by_divisions(self, size: int) -> int:
+        power_of_two = 1 << max(size.bit_length() - 1, 0)
+        interval = min(max(power_of_two // MIB, 1), max(map(int, self._divisions)))
+        divisions: int = self._divisions.get(str(interval), 0)
+        step = power_of_two // divisions if divisions > 1 and size > BLOCK_STEP * divisions else BLOCK_STEP
+        return size + -size % step
 
 
 def _undo(entries: list[dict[str, Any]], heap: _Heap, first_sizes: dict[int, int]) -> DeviceEvents:
@@ -130,11 +130,13 @@ def _undo(entries: list[dict[str, Any]], heap: _Heap, first_sizes: dict[int, int
     freed: dict[int, int] = {}  # the requested size of each block whose free has been undone
     for time, entry in zip(reversed(entry_times(entries)), reversed(entries), strict=True):
         action, requested, address = entry["action"], entry["size"], entry.get("addr", 0)
+        is_large = requested > LARGEST_SMALL_BLOCK
         if action == "alloc":
             survivor = None if freed.pop(address, None) is not None else heap.final.pop(address, None)
             size = survivor.size if survivor else heap.block_size(address, requested)
             found.events.append(Event(time, address, size, size - requested, heap.reserved))
-            heap.vacate(address, requested)
+            if is_large:
+                heap.vacate(address)
         elif action == freeing:
             found.events.append(Event(time, address, -requested, 0, heap.reserved))
             freed[address] = requested
@@ -147,8 +149,8 @@ def _undo(entries: list[dict[str, Any]], heap: _Heap, first_sizes: dict[int, int
                 heap.add_segment(address, requested)
         elif action == "oom" and found.failure_time is None:
             found.failure_time = time
-        if action == "free_completed":
-            heap.occupy(address, requested)
+        if is_large and action == "free_completed":
+            heap.occupy(address)
 
     found.events.reverse()
     found.initial, found.initial_reserved = heap.final, heap.reserved

@@ -158,10 +158,10 @@ class Batches:
     def _stop_tracer(
         self, running: _Running, tracer: Tracer, batch: Any, results: Any, *, complete: bool = True
     ) -> Trace:
-        with self._our_work(running):
-            recording = tracer.stop(batch, results, complete=complete)
-            running.shapes = tracer.first_call or running.shapes
-            return self._traces.make(recording, tracer, self._position(running, running.progress or Progress()))
+        running.shapes = tracer.first_call or running.shapes
+        position = self._position(running, running.progress or Progress())
+        with self._our_work(running):  # the recording is freed within it
+            return self._traces.make(tracer.stop(batch, results, complete=complete), tracer, position)
 
     @contextlib.contextmanager
     def _our_work(self, running: _Running) -> Iterator[None]:
