@@ -84,7 +84,7 @@ class Silent(Lit):
 
 
 def vanishing():
-    publisher.WAIT_SECONDS[publisher.Occasion.END] = 1
+    publisher.GATHER_SECONDS[publisher.Occasion.END] = 1
     rank = os.environ["RANK"]
     callback = MemoryVizCallback(f"node{rank}", trace_steps=100)
     trainer(callback, strategy="ddp", devices=2).fit(Silent(), data(batches=4))

@@ -321,7 +321,7 @@ FAULTS = [
     "lightning_memviz.lightning_adapter.LightningAdapter.default_folder",
     "lightning_memviz.capture.tracer.BackwardTracer",
     "lightning_memviz.capture.scan.scanner.TensorScanner.gradients",
-    "lightning_memviz.runtime.batches.replay",
+    "lightning_memviz.runtime.traces.replay",
     "lightning_memviz.findings.leaks.detector.find_holders",
     "lightning_memviz.report.outputs.diagnose",
 ]
@@ -336,14 +336,14 @@ def test_an_error_of_ours_is_one_warning(fault, lenient, monkeypatch, recwarn):
 
 
 def test_the_strict_switch_raises_it(monkeypatch):
-    monkeypatch.setattr("lightning_memviz.runtime.batches.replay", broken)
+    monkeypatch.setattr("lightning_memviz.runtime.traces.replay", broken)
     with pytest.raises(ZeroDivisionError):
         fit()
     assert no_trace_of_us()
 
 
 def test_warnings_as_errors_do_not_end_the_run(lenient, monkeypatch, capsys):
-    monkeypatch.setattr("lightning_memviz.runtime.batches.replay", broken)
+    monkeypatch.setattr("lightning_memviz.runtime.traces.replay", broken)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message="lightning_memviz")
         fit()
@@ -362,7 +362,7 @@ def test_a_disk_that_refuses(code, lenient, monkeypatch, recwarn):
     callback = fit()
     (warning,) = ours(recwarn)
     assert os.strerror(code) in warning and len(callback.profile.batches) == 3
-    assert not [path for path in contents_of(callback.dirpath) if path.name != ".memviz-run"]
+    assert not [path for path in contents_of(".") if path.name != ".memviz-run"]
 
 
 def contents_of(folder):

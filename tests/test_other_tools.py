@@ -159,6 +159,7 @@ def enable(*args, real=torch._C._autograd._enable_profiler):
     real(*args)
     os.kill(os.getpid(), signal.SIGINT)
 torch._C._autograd._enable_profiler = enable
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
 try:
     fit()
 except SystemExit:

@@ -106,7 +106,7 @@ class Schedule:
     def _may_set_a_new_peak(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> bool:
         if not (traced := self._traced.get(stage)):
             return False
-        is_larger = not traced.covers(shapes)
+        is_larger = bool(shapes.shapes) and not traced.covers(shapes)  # a plain loop does not show its batch
         repeats_shapes, repeats_index = self._repeat_shapes == (stage, shapes), self._repeat_index == (stage, batch_idx)
         if not (is_larger or repeats_shapes or repeats_index):
             return False
