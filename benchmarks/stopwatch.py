@@ -1,4 +1,4 @@
-"""The time inside a callback's own hooks and its background threads, for where a step's noise is larger than all of it."""
+"""The time in a callback's hooks and background threads, for where a step's noise is larger than all of it."""
 
 import contextlib
 import functools

@@ -138,10 +138,10 @@ class LightningAdapter(TrainingAdapter):
         return None if self.follow_optimizers else not self._trainer.fit_loop._should_accumulate()
 
     @override
-    def batches_left(self, batch_idx: int) -> int | None:
+    def batches_left(self, batch_idx: int, *, has_ended: bool = False) -> int | None:
         trainer = self._trainer
         if trainer.training:
-            is_last_step = 0 <= trainer.max_steps <= trainer.global_step + 1
+            is_last_step = 0 <= trainer.max_steps <= trainer.global_step + (not has_ended)
             counts: Any = batch_idx + 1 if trainer.is_last_batch or is_last_step else trainer.num_training_batches
         elif trainer.predicting:
             counts = trainer.num_predict_batches

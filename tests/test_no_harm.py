@@ -447,6 +447,26 @@ def test_a_finished_model_with_a_class_of_its_own_is_not_kept():
     assert weight() is None
 
 
+def test_a_very_deep_graph_does_not_overflow_the_stack(python):
+    """One is kept on the module and never ends, and one goes through backward."""
+    script = """
+from helpers import *
+class Deep(Lit):
+    kept = torch.ones(1, requires_grad=True)
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        for _ in range(8000):
+            self.kept = self.kept.neg()
+        for _ in range(100_000 * (batch_idx == 1)):
+            loss = loss.view(())
+        return loss
+profile = fit(model := Deep(), data(batches=12), viz={"trace_steps": 12}).profile
+del model.kept
+print(profile.batches.peak_bytes.notna().sum())
+"""
+    assert python("-c", script).stdout.strip() == "11"
+
+
 def test_a_dataset_of_a_million_items_is_not_walked():
     class Texts(torch.utils.data.Dataset):
         def __init__(self):

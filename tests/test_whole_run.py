@@ -6,7 +6,9 @@ import pytest
 import torch
 import whole_runs
 from helpers import MIB, Lit, data, findings, fit, held, mlp
+from lightning.pytorch import Callback
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.data import DataLoader
 from whole_runs import lengths
 
 from lightning_memviz import MemoryProfiler, MemoryVizCallback
@@ -56,6 +58,47 @@ def test_larger_batches_that_were_not_traced_are_named(no_time_left, capsys):
     (finding,) = findings(callback.profile, "not_measured")
     assert "[1, 120, 32] in train" in finding.message
     assert main(["check", callback.dirpath, "--max-peak", "1GiB"]) == 0 and finding.message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: x.numpy(),
+        lambda x: torch.nested.nested_tensor([x[:1], x], layout=torch.jagged),
+        lambda x: [x if index == 40 else x[:1] for index in range(64)],
+    ],
+)
+def test_a_larger_batch_is_seen_in_any_form(wrap):
+    class Ignoring(Lit):
+        def loss(self, batch):
+            return super().loss([torch.ones(4, 32)])
+
+    loader = DataLoader([4] * 5 + [9, 4], None, collate_fn=lambda rows: wrap(torch.ones(rows, 2)))
+    assert list(fit(Ignoring(), loader).profile.batches.batch_idx) == [0, 1, 2, 5]
+
+
+def test_a_shape_is_traced_again_beside_accumulated_gradients():
+    setup = lengths([(1, 8)] * 6 + [(1, 9), (1, 8), (1, 8), (1, 9), (1, 9), (1, 9)])
+    assert list(fit(setup.model, setup.loader, accumulate_grad_batches=2).profile.batches.batch_idx) == [*range(7), 9]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_steps": 4}])
+def test_the_epoch_end_of_an_earlier_callback_is_traced(options):
+    class Earlier(Callback):
+        def on_train_epoch_end(self, *args):
+            torch.ones(16 * MIB)
+
+    assert fit(callbacks=[Earlier()], **options).profile.peak_bytes > 64 * MIB
+
+
+def test_an_epoch_end_that_is_too_long_to_trace_is_named(monkeypatch):
+    class Long(Lit):
+        def on_train_epoch_end(self):
+            for _ in range(1000):
+                torch.ones(1)
+
+    monkeypatch.setattr("lightning_memviz.capture.sources.base.MAX_EVENTS", 1000)
+    assert "end of an epoch was not measured" in findings(fit(Long()).profile, "not_measured")[0].message
 
 
 def test_tracing_stops_one_step_after_the_first_real_update():

@@ -82,7 +82,7 @@ class TrainingAdapter(ABC):
         """Whether the batch that is about to run ends a step, or None if that cannot be known."""
         return True
 
-    def batches_left(self, batch_idx: int) -> int | None:
+    def batches_left(self, batch_idx: int, *, has_ended: bool = False) -> int | None:
         """After this one, until the epoch or the run ends. None if that is not known."""
         return None
 

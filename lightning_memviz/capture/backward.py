@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from lightning_memviz.capture.calls import CallTracer, OnReturn
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.torch_private.autograd import (
+    MAX_VISITED_NODES,
     RUN_BACKWARD,
     accumulates_gradient,
     backward_creates_graph,
@@ -39,7 +40,9 @@ class BackwardTracer:
 
     def __init__(self, calls: CallTracer, may_trace: Callable[[int], bool]) -> None:
         self._calls, self._may_trace = calls, may_trace
+        self._first_number = sequence_probe()()
         self._made_graph = False
+        self.met_a_large_graph = False  # whose nodes were not followed
         calls.follow(RUN_BACKWARD, self._before_backward)
 
     def _before_backward(self, frame: FrameType) -> OnReturn | None:
@@ -52,7 +55,11 @@ class BackwardTracer:
 
         # Compiled autograd would take the hooks into its graph.
         nodes = [] if compiles_backward() else _graph(backward_roots(frame))
-        if not self._may_trace(len(nodes)):
+        count = len(nodes)
+        if count >= MAX_VISITED_NODES:
+            count, nodes = max(count, sequence_nr() - self._first_number), []
+            self.met_a_large_graph = True
+        if not self._may_trace(count):
             return None
         hook = outside_dynamo(before_node)
         handles = [
@@ -70,7 +77,7 @@ class BackwardTracer:
             times = [began, *(start.time for start in starts[1:]), ended]
             for number, (start, end) in zip(numbers, pairwise(times), strict=True):
                 self._calls.add(BackwardNode(start, end, number))
-            if backward_creates_graph(frame):
+            if starts and backward_creates_graph(frame):
                 self._mark_new_nodes(frame, results or (), starts)
 
         return after_backward
@@ -97,6 +104,8 @@ def _graph(roots: Iterable[Any], stop_at: Iterable[Any] = ()) -> list[Any]:
     nodes = [root for root in dict.fromkeys(roots) if root not in seen]
     seen.update(nodes)
     for node in nodes:  # grows as we go
+        if len(nodes) >= MAX_VISITED_NODES:
+            break
         for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)

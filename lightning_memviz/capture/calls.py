@@ -104,7 +104,7 @@ class CallTracer:
         if sys.gettrace() is None and not self._stopped[0]:
             sys.settrace(self._new_function(profile=False))
 
-    def stop(self) -> None:
+    def stop(self, *, in_child: bool = False) -> None:
         if self._stopped[0]:
             return
         CallTracer.running = None
@@ -118,7 +118,7 @@ class CallTracer:
         else:
             self.was_displaced = True
         self._stopped[0] = self._alert[0] = True
-        if self._timer:
+        if self._timer and not in_child:  # its thread is gone there, and may have left a lock held
             self._timer.stop()
         while self._after_compiling:
             self._after_compiling.pop()()
@@ -212,7 +212,7 @@ class CallTracer:
 def _stop_in_child() -> None:
     """A DataLoader worker would inherit the trace function, and run slower for as long as it lives."""
     if CallTracer.running:
-        CallTracer.running.stop()
+        CallTracer.running.stop(in_child=True)
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import psutil
@@ -31,6 +32,7 @@ class EventCounts(NamedTuple):
     allocations: int = 0
     frees: int = 0
     allocated_bytes: int = 0
+    peak_bytes: int = 0
 
 
 def read_device(device: torch.device) -> DeviceCounters:
@@ -55,16 +57,11 @@ def allocated(device: torch.device) -> int | None:
     return torch.mps.current_allocated_memory() if device.type == "mps" else None
 
 
-def max_allocated(device: torch.device) -> int | None:
-    stats = _allocator_stats(device)
-    return stats["allocated_bytes"]["all"]["peak"] if stats else None
-
-
 def event_counts(device: torch.device) -> EventCounts:
     if not (stats := _allocator_stats(device)):
         return EventCounts()
-    blocks = stats["allocation"]["all"]
-    return EventCounts(blocks["allocated"], blocks["freed"], stats["allocated_bytes"]["all"]["allocated"])
+    blocks, sizes = (stats.get(name, {}).get("all", Counter()) for name in ("allocation", "allocated_bytes"))
+    return EventCounts(blocks["allocated"], blocks["freed"], sizes["allocated"], sizes["peak"])
 
 
 def capacity(device: torch.device) -> int | None:

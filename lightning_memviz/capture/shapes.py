@@ -5,12 +5,14 @@ from itertools import islice
 from operator import le
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from lightning_memviz.capture.scan.walker import attributes_of
 
 _MAX_ITEMS = 32
 _MAX_VISITS = 256  # an object in the batch may refer to anything
+_MAX_SIZED_ITEMS = 1024  # after _MAX_ITEMS, a list's tensors only add to the count of elements
 _MAX_DEPTH = 6
 _ATOMS = (str, int, float, bool, bytes, type(None))
 
@@ -18,7 +20,7 @@ _ATOMS = (str, int, float, bool, bytes, type(None))
 class Shape(NamedTuple):
     key: Any  # in its dict, dataclass or list
     sizes: tuple[int, ...]
-    items: str = ""  # for a list of strings or a long list, what it holds. Its one size is its length.
+    items: str = ""  # for a list of strings, a long list or a nested tensor, what it holds.
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,7 +46,11 @@ class BatchShapes:
 
     def fits_in(self, other: "BatchShapes") -> bool:
         """Whether both have the same layout, and no dimension is longer than the other's."""
-        return self.layout == other.layout and all(map(le, self.dimensions, other.dimensions))
+        return (
+            self.layout == other.layout
+            and self.elements <= other.elements
+            and all(map(le, self.dimensions, other.dimensions))
+        )
 
     def __str__(self) -> str:
         texts = []
@@ -58,13 +64,18 @@ class BatchShapes:
         self.visits += 1
         items: Any
         if issubclass(kind, Tensor):
-            if not value.is_nested:  # that has no shape
-                self._append(Shape(key, shape := value.shape))
-                self.elements += shape.numel()
+            self._append(Shape(key, (value.numel(),), "elements") if value.is_nested else Shape(key, value.shape))
+            self.elements += value.numel()
+            return
+        if issubclass(kind, np.ndarray):
+            self._append(Shape(key, value.shape))
+            self.elements += value.size
             return
         if issubclass(kind, list | tuple):
             if value and (type(value[0]) is str or len(value) > _MAX_ITEMS):
                 self._append(Shape(key, (len(value),), "strings" if type(value[0]) is str else "items"))
+                rest = [each.numel() for each in islice(value, _MAX_ITEMS, _MAX_SIZED_ITEMS) if type(each) is Tensor]
+                self.elements += sum(rest)
             items = enumerate(value)
         else:  # a dataclass, a UserDict and torch_geometric's Batch all keep their tensors in attributes
             items = value.items() if issubclass(kind, dict) else attributes_of(value).items()

@@ -36,7 +36,8 @@ class Tracer:
         self._source: EventSource | None = None
         self._recording = Recording(0, scanner.layers.names)
         self._freed = FreedStorages()
-        self.ran_backward = False
+        self.ran_backward = self.skipped_a_backward = False
+        self._backward: BackwardTracer | None = None
 
     def start(self, batch: Any) -> None:
         device = self.scanner.adapter.device
@@ -46,7 +47,6 @@ class Tracer:
         self._add_scan(storages)
         if self.scanner.adapter.follow_optimizers:
             self.calls.follow(OPTIMIZER_STEP, self._before_optimizer)
-        BackwardTracer(self.calls, self._before_backward)
         for strategy in self.scanner.strategies:
             strategy.before_batch(self.calls)
         try:
@@ -59,6 +59,7 @@ class Tracer:
             self._give_up(reason)
         try:
             with private_api():
+                self._backward = BackwardTracer(self.calls, self._before_backward)
                 self.calls.start(self._check)
         except NotRecorded as reason:
             self._give_up(reason)
@@ -98,6 +99,8 @@ class Tracer:
         if self._source:
             self._source.stop()
         self._freed.stop()
+        if self._backward:  # it refers to us, and that cycle would keep the model alive
+            self.skipped_a_backward, self._backward = self._backward.met_a_large_graph, None
 
     def _give_up(self, reason: NotRecorded) -> None:
         self.not_recorded = type(reason)(str(reason))  # without the traceback, which holds the frames of the run

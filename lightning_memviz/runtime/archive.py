@@ -75,6 +75,7 @@ class Archive:
 
     def save_whole(self) -> Capture:
         """Returns the copy that is being saved."""
+        self.files.discard(lambda key: type(key) is int or key == "state")  # the parts: it has them all
         return self._save("whole", RankFiles.save_whole)
 
     def write(self, task: Callable[[FsPath], object], replaces: Hashable) -> None:

@@ -15,6 +15,7 @@ from lightning_memviz.capture.updates import UpdateCheck
 from lightning_memviz.findings.out_of_memory.post_mortem import FailedBatch
 from lightning_memviz.model.labels import SANITY_CHECK, TRAIN
 from lightning_memviz.model.run import Capture, Position, Trace
+from lightning_memviz.model.units import MIB
 from lightning_memviz.runtime.guard import Guard
 from lightning_memviz.runtime.peak_counter import PeakCounter
 from lightning_memviz.runtime.schedule import Decision, Schedule
@@ -22,6 +23,7 @@ from lightning_memviz.runtime.traces import Traces
 from lightning_memviz.runtime.warmup import Warmup
 
 _LARGER_BATCHES = "larger batches"
+_CLEARLY_MORE = 1.05
 _COST_OF_A_TRACE = 2  # times our work at its two ends, since the batch itself is slower too
 
 
@@ -48,6 +50,8 @@ class Batches:
         self._updates = UpdateCheck()
         self._warmup = Warmup()
         self._traced_epoch_ends: set[tuple[str, str]] = set()  # by stage, and by what told us of the end
+        self._most_traced_volume = 0
+        self._busiest_untraced: tuple[int, str] | None = None  # its volume and its description
         self._peaked_after: set[str] = set()  # the stages after whose epoch the counter rose
 
     def start_run(self, adapter: TrainingAdapter) -> None:
@@ -83,6 +87,7 @@ class Batches:
         peak = self._counter.read(adapter.device, lambda: self._describe(running, trace))
         if peak and not is_warmup and not trace and self._traces.is_far_below(peak):
             schedule.expect_repeat(running.stage, running.batch_idx, running.shapes)
+        self._note_volume(running, is_traced=trace is not None)
         awaited = updated and schedule.awaits_real_update and tracer is not None and tracer.ran_backward
         skipped = awaited and not self._updates.has_happened(adapter)
         schedule.finish_batch(running.stage, updated=updated, update_was_skipped=skipped)
@@ -142,12 +147,33 @@ class Batches:
         """It matters only where no counter shows their peak."""
         capture = self._capture
         capture.findings = [each for each in capture.findings if each.location != _LARGER_BATCHES]
-        if not self._counter.shows_the_runs_peak and (larger := self._schedule.larger_untraced()):
+        if self._counter.shows_the_runs_peak:
+            return
+        if self._busiest_untraced:
+            _, when = self._busiest_untraced
+            message = (
+                f"The true peak may be higher: more was allocated {when} than in any traced batch, and a higher peak "
+                "from before the run hides its peak. Call torch.cuda.reset_peak_memory_stats() before the run."
+            )
+            capture.note_gap(_LARGER_BATCHES, message)
+        if larger := self._schedule.larger_untraced():
             listed = "; ".join(f"{shapes} in {stage}" for stage, shapes in larger.items())
             message = (
                 f"The true peak may be higher: larger batches were not traced, to save time. The largest: {listed}."
             )
             capture.note_gap(_LARGER_BATCHES, message)
+
+    def _note_volume(self, running: _Running, *, is_traced: bool) -> None:
+        """A higher peak from before the run hides ours. The sum of a batch's allocations still shows a large one."""
+        volume = self._counter.allocated_since_last
+        most, _ = self._busiest_untraced or (self._most_traced_volume, "")
+        if is_traced:
+            self._most_traced_volume = max(self._most_traced_volume, volume)
+            if volume * _CLEARLY_MORE >= most:
+                self._busiest_untraced = None
+        elif not self._counter.shows_the_runs_peak and most and volume > _CLEARLY_MORE * most + MIB:
+            self._busiest_untraced = volume, self._describe(running, None)
+            self._schedule.expect_repeat(running.stage, running.batch_idx, running.shapes)
 
     def _start_tracer(self, adapter: TrainingAdapter, running: _Running, batch: Any) -> None:
         running.progress = adapter.progress()

@@ -47,6 +47,11 @@ class Destination:
         except RuntimeError:  # Python starts no thread once it has begun to exit
             self._work()
 
+    def discard(self, is_needless: Callable[[Hashable], bool]) -> None:
+        """Drop the waiting tasks whose key it chooses."""
+        with self._lock:
+            self._waiting = {key: task for key, task in self._waiting.items() if not is_needless(key)}
+
     def run_here(self, task: Task) -> None:
         if not self.has_failed:
             succeeded = False

@@ -26,6 +26,8 @@ def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[tuple[str, str]]:
                 "a debugger or another tool had Python's trace function."
             ),
         )
+    if not tracer.not_recorded and tracer.skipped_a_backward:
+        yield "", "Totals are measured, but what backward allocates is not split by layer: its graph is too large."
     if compiled := scanner.layers.compiled:
         names = ", ".join(map(layer_label, compiled[:_NAMED]))
         more = f" and {len(compiled) - _NAMED} more" if len(compiled) > _NAMED else ""

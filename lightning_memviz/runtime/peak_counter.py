@@ -17,17 +17,19 @@ class PeakCounter:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self.shows_the_runs_peak = False
-        self._last: int | None = None
+        self.allocated_since_last = 0  # by all allocations between the last two readings, freed or not
+        self._last = counters.EventCounts()
 
     def start(self, device: torch.device) -> None:
-        self._last, self.shows_the_runs_peak = counters.max_allocated(device), False
+        self._last = counters.event_counts(device)
 
     def read(self, device: torch.device, when: Callable[[], str]) -> int | None:
         """The new peak of the run, if it has risen since the last reading. ``when`` describes that interval."""
-        value = counters.max_allocated(device)
-        if value is None or value == self._last:
+        last, self._last = self._last, counters.event_counts(device)
+        self.allocated_since_last = self._last.allocated_bytes - last.allocated_bytes
+        if (value := self._last.peak_bytes) == last.peak_bytes:
             return None
-        self._last, self.shows_the_runs_peak = value, True
+        self.shows_the_runs_peak = True
         if self._capture.counter_peak and value <= self._capture.counter_peak.size:
             return None
         self._capture.counter_peak = CounterPeak(value, when())

@@ -107,7 +107,12 @@ class Recorder:
     @_guarded
     def batch_end(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None = None) -> None:
         stage = self._end_batch(adapter, batch, results, batch_idx)
-        if stage and batch_idx is not None and self._capture.traces and adapter.batches_left(batch_idx) == 0:
+        if (
+            stage
+            and batch_idx is not None
+            and self._capture.traces
+            and adapter.batches_left(batch_idx, has_ended=True) == 0
+        ):
             self._batches.epoch_ends(adapter, stage, "last batch")
 
     @_guarded

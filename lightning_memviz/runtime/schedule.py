@@ -15,6 +15,7 @@ MAX_BATCHES_TO_FIRST_UPDATE = 128
 MAX_SKIPPED_UPDATES = 64
 # Traces that the user did not ask for may take this long, and after that this share of the run.
 EXTRA_SECONDS, EXTRA_SHARE = 3.0, 0.01
+_ACCUMULATING = "train, while accumulating"
 
 
 class Decision(Enum):
@@ -55,8 +56,9 @@ class Schedule:
     def note_traced(self, stage: str, shapes: BatchShapes) -> None:
         if stage == TRAIN and not self.awaits_real_update and not self._traced_steady_step:
             # A batch from before the optimizer had its state says little about a later one of that size.
-            self._traced_steady_step, self._traced[TRAIN] = True, TracedShapes()
-        self._traced.setdefault(stage, TracedShapes()).add(shapes)
+            self._traced_steady_step = True
+            self._traced.update((kind, TracedShapes()) for kind in (TRAIN, _ACCUMULATING) if kind in self._traced)
+        self._traced.setdefault(self._kind(stage), TracedShapes()).add(shapes)
 
     def note_extra_cost(self, seconds: float) -> None:
         self._extra_seconds += seconds
@@ -93,6 +95,10 @@ class Schedule:
         if self.awaits_real_update and self._first_steps:  # the real update is still to come, and one step after it
             self._first_steps = max(self._first_steps, self.step + 2)
 
+    def _kind(self, stage: str) -> str:
+        """The later batches of a step run beside the gradients of its first, so they need more for the same shapes."""
+        return _ACCUMULATING if stage == TRAIN and self._in_step else stage
+
     def _as_asked(self, stage: str, adapter: TrainingAdapter) -> Decision | None:
         if stage != TRAIN:
             is_early = stage != SANITY_CHECK and self.batches[stage] < self._options.trace_steps
@@ -104,7 +110,7 @@ class Schedule:
         return Decision.TRACE_IF_LAST if is_wanted is None else Decision.TRACE if is_wanted else None
 
     def _may_set_a_new_peak(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> bool:
-        if not (traced := self._traced.get(stage)):
+        if not (traced := self._traced.get(kind := self._kind(stage))):
             return False
         is_larger = bool(shapes.shapes) and not traced.covers(shapes)  # a plain loop does not show its batch
         repeats_shapes, repeats_index = self._repeat_shapes == (stage, shapes), self._repeat_index == (stage, batch_idx)
@@ -119,6 +125,6 @@ class Schedule:
         # A jump is rare, and data that is sorted by length peaks at its end. The very last batch may be a short one.
         if traced.is_exceeded_by(shapes, FAR_LARGER) or adapter.batches_left(batch_idx) in (0, 1):
             return True
-        earlier = [each for each in self._untraced.get(stage, ()) if not each.fits_in(shapes)]
-        self._untraced[stage] = sorted([*earlier, shapes], key=lambda each: each.elements)[-8:]
+        earlier = [each for each in self._untraced.get(kind, ()) if not each.fits_in(shapes)]
+        self._untraced[kind] = sorted([*earlier, shapes], key=lambda each: each.elements)[-8:]
         return False

@@ -56,6 +56,10 @@ class Traces:
     def keep_if_highest(self, trace: Trace, tracer: Tracer) -> None:
         if (peak := self._on_main_device(trace).peak) and self.is_far_below(peak):
             self.keep(trace, tracer)
+        elif tracer.not_recorded and self.worst and self.worst.peak is not None:
+            self._capture.note_gap(
+                "", f"The peak at the end of an epoch was not measured, because {tracer.not_recorded}."
+            )
 
     def is_far_below(self, peak: int) -> bool:
         """Whether the traces fall clearly short of that peak. Without a measured trace, there is nothing to compare."""

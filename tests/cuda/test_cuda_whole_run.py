@@ -88,6 +88,14 @@ def test_a_peak_from_before_the_run_is_not_the_runs():
     assert callback.profile.peak_bytes == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.02) != earlier
 
 
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_peak_that_an_earlier_one_hides_is_suspected_and_then_traced(epochs):
+    torch.empty(2000 * MIB, dtype=torch.uint8, device=GPU)
+    profile = on_gpu(Spiky(), data(batches=12), max_epochs=epochs).profile
+    assert ["batch 7" in each.message for each in findings(profile, "not_measured")] == [True] * (epochs == 1)
+    assert (400 * MIB < profile.peak_bytes < 2000 * MIB) == (epochs == 2)
+
+
 def test_the_profiler_knows_its_device_before_the_first_forward():
     with MemoryProfiler(mlp(512, 512).cuda(), trace_steps=0, log_every_n_steps=1, verbose=False) as profiler:
         profiler.point("start")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_memviz.capture.class_cache import cache_by_class
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
-from lightning_memviz.capture.torch_private.autograd import saved_by
+from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, saved_by
 from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
 
 MAX_SECONDS = 0.25
@@ -33,6 +33,9 @@ _EXCLUDED_PACKAGES = tuple(
     f"{name}."
     for name in ["lightning_memviz", "logging", "threading", "multiprocessing", "pandas", "matplotlib", "IPython"]
 )
+
+# Paths whose graph was too large to visit. It may be growing, and visits to its newer parts would add up.
+_endless_graphs: set[str] = set()
 
 
 class AttributePath:
@@ -197,13 +200,18 @@ class Walker:
             self._large.append((iterate(False), path, depth))
 
     def _graph(self, tensor: Tensor, path: AttributePath) -> None:
-        pending = [node_of(tensor)]
+        pending, visited = [node_of(tensor)], 0
+        if _endless_graphs and str(path) in _endless_graphs:
+            return
         while pending:
             node = pending.pop()
             if node is None or id(node) in self._seen:
                 continue
             self._tick()
             self._seen[id(node)] = node
+            if (visited := visited + 1) > MAX_VISITED_NODES // 2:
+                _endless_graphs.update(filter(None, [str(path)]))
+                return
             saved = saved_by(node)
             if saved and all(each is None for each in saved):
                 continue  # backward has been through here, and so through all that lies behind

@@ -12,6 +12,9 @@ from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import C, Functions
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 
+# Newer torch frees a node by recursion once Python has seen it. A chain of about 50,000 then overflows the stack.
+MAX_VISITED_NODES = 20_000
+
 RUN_BACKWARD = Functions(("torch.autograd.graph",), ("_engine_run_backward",))
 
 
