@@ -46,7 +46,8 @@ class CallTracer:
     def __init__(self, layers: Layers, protect: Protect, on_model_call: Callable[[Any], None] | None = None) -> None:
         self.spans: list[Span] = []
         self.was_displaced = False  # whether calls were missed, because other tools had both functions or took ours
-        self._layers = layers
+        # Autograd's threads keep their trace function after the run, so nothing that it holds may lead to the model.
+        self._name_of, self._wrappers = layers.name_of, layers.wrappers
         self._protect: Protect = lambda function: outside_dynamo(protect(function))
         self._on_model_call = on_model_call and self._protect(on_model_call)
         self._handlers: dict[str, dict[str, OnCall]] = {MODULE_CALL: {}}  # by function and module
@@ -160,8 +161,9 @@ class CallTracer:
         """The function for one thread. It runs at every Python call, so all that it reads is a local name."""
         alert, on_alert = self._alert, self._on_alert
         handlers, stopped, spans = self._handlers, self._stopped, self.spans
-        name_of, wrappers = self._layers.name_of, self._layers.wrappers
-        on_model_call, module_call = self._on_model_call, MODULE_CALL
+        name_of, wrappers = self._name_of, self._wrappers
+        on_model_call = self._on_model_call if threading.get_ident() == self._thread else None
+        module_call = MODULE_CALL
         sequence_nr, uninstall = sequence_probe(), sys.setprofile if profile else sys.settrace
         layers: dict[int, tuple[int, int, int]] = {}  # by frame: the module's id, the time and the sequence number
         returns: dict[int, OnReturn] = {}  # by frame

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from test_no_harm import DoubleBackward, outcome, same
 from torch._dynamo.testing import CompileCounter
 from torch.cuda.memory import _record_memory_history, _snapshot
 
-from lightning_memviz import MemoryVizCallback, load
+from lightning_memviz import MemoryProfiler, MemoryVizCallback, load
 
 pytestmark = pytest.mark.cuda
 MODELS = [lambda: Lit(Stack(2, 32)), lambda: Lit(Stack(2, 32, checkpoint="reentrant")), DoubleBackward]
@@ -79,6 +80,21 @@ def test_backwards_thread_is_left_without_a_trace_function():
 
     on_gpu(Asking(), data(batches=5))
     assert functions == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_backwards_thread_does_not_keep_the_model_alive(plain_loop):
+    model = Lit()
+    if plain_loop:
+        with MemoryProfiler(model.cuda(), verbose=False) as profiler:
+            model.loss([torch.ones(4, 32, device=GPU)]).backward()
+            profiler.step()
+        del profiler
+    else:
+        on_gpu(model)
+    reference, model = weakref.ref(model), None
+    gc.collect()
+    assert reference() is None
 
 
 def test_compiled_code_is_exact_and_compiled_once():
