@@ -91,7 +91,10 @@ class Forecast:
 
         self.notes = ["It leaves out fragmentation, and what lies outside torch's allocator, such as the CUDA context."]
         if self.device != HOST:
-            self.notes.append("The range allows for the rounding of blocks, and for workspaces that stop growing.")
+            self.notes.append(
+                "The range allows for the rounding of blocks, and for workspaces that stop growing. "
+                "With convolutions the peak can lie above it, because cuDNN may choose a larger workspace."
+            )
         if unmatched := max(lines.unmatched for lines in self._lines):
             self.notes.append(
                 f"The runs' events differ: {unmatched} blocks have no twin. "

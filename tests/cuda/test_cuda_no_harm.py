@@ -226,6 +226,7 @@ def test_a_snapshot_file_has_the_same_peaks(stacks):
 
 def test_a_snapshot_of_a_whole_fit_does_not_take_the_models_state_for_activations():
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # the first forward allocates one again
     _record_memory_history(stacks="python")
     trainer(**ONE_GPU).fit(Lit(mlp(2048, 2048, 2048)), data(2048))
     torch.cuda.memory._dump_snapshot("snapshot.pickle")

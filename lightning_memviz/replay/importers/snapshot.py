@@ -89,6 +89,9 @@ class _LongLivedBlocks:
         phase = np.array([IN_OTHER, *(each.phase for each in self._changes), IN_OTHER])[segment]
         made_in, freed_in = phase[blocks.allocated_at], phase[blocks.freed_at]
         is_activation = (made_in == IN_FORWARD) | ((made_in == IN_OTHER) & (freed_in == IN_BACKWARD))
+        # A block that lives through two backwards, as cuBLAS's workspace does, is no activation.
+        ends = np.append(np.flatnonzero((phase[:-2] == IN_BACKWARD) & (phase[1:-1] != IN_BACKWARD)), len(phase) - 2)
+        is_activation &= np.searchsorted(ends, blocks.freed_at) - np.searchsorted(ends, blocks.allocated_at) < 2
         blocks.category[(segment[blocks.allocated_at] != segment[blocks.freed_at]) & ~is_activation] = OTHER
 
 
