@@ -35,8 +35,8 @@ def _from_ledger(state: State) -> State:
     def columns(*names: str) -> list[Any]:
         return [np.asarray(state.pop(name)) for name in names]
 
-    no_rounding = np.zeros(len(state["size"]), dtype=np.uint8)
-    blocks = Blocks(*columns("size", "born", "died", "layer", "category", "tensor", "unsharded"), no_rounding)  # type: ignore[call-arg]
+    zeros = np.zeros(len(state["size"]), dtype=np.uint8)
+    blocks = Blocks(*columns("size", "born", "died", "layer", "category", "tensor", "unsharded"), zeros, zeros)  # type: ignore[call-arg]
     phases = PhaseSegments(*columns("stretch_start", "stretch_phase", "stretch_layer"))
     (time_us,) = columns("time_us")
     return vars(BlockTable(blocks=blocks, phases=phases, time_us=time_us, **state))

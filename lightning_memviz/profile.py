@@ -52,6 +52,13 @@ class Profile:
         return layers_table(self._job.batches)
 
     @cached_property
+    def allocations(self) -> "pd.DataFrame":
+        """One row per block that is held at a traced batch's peak, with its operator, shape, dtype and source line."""
+        from lightning_memviz.analysis.tables import allocations_table
+
+        return allocations_table(self._job.batches)
+
+    @cached_property
     def timeline(self) -> "pd.DataFrame":
         """One row per moment of a traced batch and category. It is thinned, but always has the peak."""
         from lightning_memviz.analysis.tables import timeline_table

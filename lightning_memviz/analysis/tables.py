@@ -129,6 +129,19 @@ def layers_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
     return gathered.frame(nullable=("at_peak_bytes", "unsharded_bytes"), flags=("compiled",))
 
 
+def allocations_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
+    described = ("op", "shape", "dtype", "source")
+    gathered = _Columns(("layer", "category", "tensor", *described), ("bytes",), missing_if_empty=described)
+    for batch in batches:
+        if (table := batch.table).measured:
+            held = np.flatnonzero(table.blocks.alive(batch.peak_event))
+            blocks, descriptions = table.blocks, table.blocks.description[held]
+            texts = [(blocks.layer[held], table.layers), (blocks.category[held], CATEGORIES), (blocks.tensor[held], table.tensors)]
+            texts += [(getattr(table.descriptions, name)[descriptions], table.texts) for name in described]
+            gathered.add(batch, texts, [blocks.size[held]])
+    return gathered.frame()[["rank", "device", "trace", "layer", "category", "tensor", "bytes", *described]]
+
+
 def timeline_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
     batches = [batch for batch in batches if batch.table.measured]
     most = min(TIMELINE_EVENTS, max(_TIMELINE_EVENTS_IN_ALL // max(len(batches), 1), 50))
@@ -163,8 +176,10 @@ def _small_table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> pd.D
 class _Columns:
     """Gathers millions of rows in little memory: text as codes, numbers in their narrowest type until the end."""
 
-    def __init__(self, texts: Sequence[str], numbers: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str], numbers: Sequence[str], missing_if_empty: Sequence[str] = ()) -> None:
         self._codes: dict[str, dict[str, int]] = {name: {} for name in ("device", *texts)}
+        self._codes.update((name, {"": 0}) for name in missing_if_empty)
+        self._missing_if_empty = missing_if_empty
         self._numbers = numbers
         self._last_words: dict[str, Sequence[str]] = {}
         self._last_codes: dict[str, Ints] = {}
@@ -195,7 +210,11 @@ class _Columns:
             large = len(values) > _PLAIN_TEXT_ROWS
             if name in self._codes:
                 words = np.array(list(self._codes[name]), dtype=object)
-                columns[name] = pd.Categorical.from_codes(values, pd.Index(words)) if large else words[values]
+                if name in self._missing_if_empty:
+                    words, values = words[1:], values - 1
+                columns[name] = (
+                    pd.Categorical.from_codes(values, pd.Index(words)) if large else np.array([*words, None])[values]
+                )
             elif name in flags:
                 columns[name] = values.astype(bool)
             elif name in nullable and (missing := values < 0).any():

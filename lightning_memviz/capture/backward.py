@@ -1,4 +1,4 @@
-"""Notes when each autograd node runs, so that what backward allocates can be given to the layer that made the node.
+"""Notes when each autograd node runs, so that what backward allocates goes to the layer and line that made the node.
 
 The nodes get a hook just before a backward, and lose it when that returns. No hook reads or keeps a tensor.
 """
@@ -6,12 +6,15 @@ The nodes get a hook just before a backward, and lose it when that returns. No h
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 
 from lightning_memviz.capture.calls import CallTracer, OnReturn
 from lightning_memviz.capture.clock import now
+from lightning_memviz.capture.layouts import dense_tensors
+from lightning_memviz.capture.operators import Edges, OperatorReader
+from lightning_memviz.capture.scan.walker import node_of
 from lightning_memviz.capture.torch_private.autograd import (
     MAX_VISITED_NODES,
     RUN_BACKWARD,
@@ -25,6 +28,7 @@ from lightning_memviz.capture.torch_private.autograd import (
 from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.events import BackwardNode
+from lightning_memviz.model.origins import Place
 
 _MADE_BY = "lightning_memviz.made_by"
 
@@ -43,33 +47,42 @@ class BackwardTracer:
         self._first_number = sequence_probe()()
         self._made_graph = False
         self.met_a_large_graph = False  # whose nodes were not followed
+        self._operators = OperatorReader(calls.origins)
         calls.follow(RUN_BACKWARD, self._before_backward)
+        calls.follow_results_without_graph(self._operators.read_result)
+
+    def read_graph_of(self, values: Any) -> None:
+        """For a forward that failed, and so has no backward."""
+        with without_overrides():
+            nodes = _graph(map(node_of, dense_tensors(values)))
+        if len(nodes) < MAX_VISITED_NODES:
+            self._operators.read(nodes, self._calls.line_log(), self._number_of)
 
     def _before_backward(self, frame: FrameType) -> OnReturn | None:
         began, starts = now(), []
-        trace_this_thread, sequence_nr = self._calls.trace_this_thread, sequence_probe()
+        trace_this_thread, line_log, sequence_nr = self._calls.trace_this_thread, self._calls.line_log, sequence_probe()
 
-        def before_node(number: int, gradients: Any) -> None:
-            starts.append(_NodeStart(now(), number, sequence_nr()))
+        def before_node(number: int, place: Place, gradients: Any) -> None:
+            starts.append(start := _NodeStart(now(), number, sequence_nr()))
+            line_log().move(start.time, start.next_number, place)
             trace_this_thread()
 
         # Compiled autograd would take the hooks into its graph.
-        nodes = [] if compiles_backward() else _graph(backward_roots(frame))
+        nodes = {} if compiles_backward() else _graph(backward_roots(frame))
         count = len(nodes)
         if count >= MAX_VISITED_NODES:
-            count, nodes = max(count, sequence_nr() - self._first_number), []
+            count, nodes = max(count, sequence_nr() - self._first_number), {}
             self.met_a_large_graph = True
         if not self._may_trace(count):
             return None
         hook = outside_dynamo(before_node)
-        handles = [
-            node.register_prehook(partial(hook, self._number_of(node)))
-            for node in nodes
-            if not accumulates_gradient(node)  # such a node runs right after the one that feeds it
-        ]
+        # A node that only accumulates a gradient has no place and no hook. It runs right after the one that feeds it.
+        places = self._operators.read(nodes, line_log(), self._number_of)
+        handles = [node.register_prehook(partial(hook, self._number_of(node), place)) for node, place in places.items()]
+        line_log().enter(now(), sequence_nr())
 
         def after_backward(frame: FrameType, results: Any) -> None:
-            ended = now()
+            line_log().leave(ended := now(), sequence_nr())
             for handle in handles:
                 handle.remove()
             # A node lasts until the next one starts. The first is taken from the call, to cover its tensor's hooks.
@@ -99,15 +112,15 @@ class BackwardTracer:
                 node.metadata[_MADE_BY] = starts[maker - 1].number
 
 
-def _graph(roots: Iterable[Any], stop_at: Iterable[Any] = ()) -> list[Any]:
+def _graph(roots: Iterable[Any], stop_at: Iterable[Any] = ()) -> Edges:
     seen = {None, *stop_at}
     nodes = [root for root in dict.fromkeys(roots) if root not in seen]
     seen.update(nodes)
-    for node in nodes:  # grows as we go
-        if len(nodes) >= MAX_VISITED_NODES:
-            break
-        for following, _ in node.next_functions:
+    graph: Edges = {}
+    for node in islice(nodes, MAX_VISITED_NODES):  # grows as we go
+        graph[node] = edges = node.next_functions
+        for following, _ in edges:
             if following not in seen:
                 seen.add(following)
                 nodes.append(following)
-    return nodes
+    return graph

@@ -1,4 +1,4 @@
-"""Follows which layer is running, and chosen functions of torch's, through Python's trace function.
+"""Follows which layer and line are running, and chosen functions of torch's, through Python's trace function.
 
 Nothing is registered on a module or on torch's global hooks, so compiled code and copies of the model never see us.
 """
@@ -8,11 +8,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from types import FrameType
 from typing import Any
 
+import torch
+
 from lightning_memviz.capture.clock import now
+from lightning_memviz.capture.frames import is_model_code
 from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.lines import LineLog, TraceFunction
 from lightning_memviz.capture.timer import Timer
 from lightning_memviz.capture.torch_private import Functions
 from lightning_memviz.capture.torch_private.autograd import is_in_backward, sequence_probe
@@ -22,12 +27,24 @@ from lightning_memviz.capture.torch_private.dynamo import (
     on_compile_end,
     outside_dynamo,
 )
+from lightning_memviz.capture.torch_private.generated import is_generated
 from lightning_memviz.capture.torch_private.modules import MODULE_CALL
 from lightning_memviz.model.events import LayerCall, Span
+from lightning_memviz.model.origins import Origins
 
 OnReturn = Callable[[FrameType, Any], None]  # gets the frame and the result, which is None after an exception
 OnCall = Callable[[FrameType], OnReturn | None]
 Protect = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Code(IntEnum):
+    FRAMEWORKS = 0
+    MODELS = 1
+    GENERATED = 2  # by torch.compile
+
+
+def _kind_of(frame: FrameType) -> _Code:
+    return _Code.GENERATED if is_generated(frame) else _Code.MODELS if is_model_code(frame) else _Code.FRAMEWORKS
 
 
 class CallTracer:
@@ -45,12 +62,14 @@ class CallTracer:
 
     def __init__(self, layers: Layers, protect: Protect, on_model_call: Callable[[Any], None] | None = None) -> None:
         self.spans: list[Span] = []
+        self.origins = Origins()
+        self.missed_lines = False  # whether a batch had too many of them
         self.was_displaced = False  # whether calls were missed, because other tools had both functions or took ours
         # Autograd's threads keep their trace function after the run, so nothing that it holds may lead to the model.
         self._name_of, self._wrappers = layers.name_of, layers.wrappers
         self._protect: Protect = lambda function: outside_dynamo(protect(function))
         self._on_model_call = on_model_call and self._protect(on_model_call)
-        self._handlers: dict[str, dict[str, OnCall]] = {MODULE_CALL: {}}  # by function and module
+        self._handlers: dict[str, dict[str, OnCall]] = {}  # by function and module
         self._stopped = [False]  # a list, which the trace function reads faster than an attribute
         self._alert = [False]  # whether to stop, or to check on the batch
         self._timer: Timer | None = None
@@ -58,6 +77,9 @@ class CallTracer:
         self._on_alert = self._protect(self._check_if_safe)
         self._check: Callable[[], None] = lambda: None
         self._own: Any = None  # the function on the thread that started us
+        self._logs: dict[int, LineLog] = {}  # by thread
+        self._on_generated: Callable[[FrameType, str], TraceFunction | None] = lambda frame, layer: None
+        self._on_result: Callable[[FrameType, Any, int], None] = lambda frame, result, start: None
         self._after_compiling: list[Callable[[], None]] = []
         self.follow(COMPILE_START, self._pause_while_compiling)
 
@@ -83,6 +105,25 @@ class CallTracer:
 
         self.follow(functions, on_call)
 
+    def follow_generated_code(self, handler: Callable[[FrameType, str], TraceFunction | None]) -> None:
+        """The handler gets the frame and the running layer, and may return a trace function for that frame."""
+
+        def on_call(frame: FrameType, layer: str) -> TraceFunction | None:
+            function = handler(frame, layer)
+            return function and self._protect(function)
+
+        self._on_generated = self._protect(on_call)
+
+    def follow_results_without_graph(self, handler: Callable[[FrameType, Any, int], None]) -> None:
+        """It gets the frame, the result and the starting time of each layer that runs with gradients off."""
+        self._on_result = self._protect(handler)
+
+    def line_log(self) -> LineLog:
+        """That of the calling thread."""
+        if (thread := threading.get_ident()) not in self._logs:
+            self._logs[thread] = LineLog(self._alert, self._on_alert)
+        return self._logs[thread]
+
     def add(self, span: Span) -> None:
         self.spans.append(span)
 
@@ -92,6 +133,7 @@ class CallTracer:
         if sys.gettrace() is None:
             self._own = self._new_function(profile=False)
             self._timer = Timer(self._alert, outside_dynamo(self._on_line))
+            self.line_log().adopt_running_frames()
             sys.settrace(self._own)
         elif sys.getprofile() is None:
             self._own = self._new_function(profile=True)
@@ -123,9 +165,17 @@ class CallTracer:
             self._timer.stop()
         while self._after_compiling:
             self._after_compiling.pop()()
+        logs, self._logs = self._logs.values(), {}
+        self.missed_lines = any(log.overflowed for log in logs)
+        self.origins.threads = [log.close() for log in logs]
         self._own = self._on_model_call = None
+        self._on_generated, self._on_result = lambda frame, layer: None, lambda frame, result, start: None
         self._check = lambda: None
         self._handlers.clear()
+
+    def forget(self) -> None:
+        """After ``stop``, let go of all that was recorded."""
+        self.spans, self.origins = [], Origins()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -160,29 +210,42 @@ class CallTracer:
     def _new_function(self, *, profile: bool) -> Callable[..., Any]:
         """The function for one thread. It runs at every Python call, so all that it reads is a local name."""
         alert, on_alert = self._alert, self._on_alert
-        handlers, stopped, spans = self._handlers, self._stopped, self.spans
+        handlers, stopped = self._handlers, self._stopped
         name_of, wrappers = self._name_of, self._wrappers
         on_model_call = self._on_model_call if threading.get_ident() == self._thread else None
         module_call = MODULE_CALL
         sequence_nr, uninstall = sequence_probe(), sys.setprofile if profile else sys.settrace
+        log, kind_of, is_grad_enabled = self.line_log(), self._protect(_kind_of), torch.is_grad_enabled
+        enter_layer, leave_layer, on_models_code = log.enter, log.leave, log.on_call
+        kinds: dict[str, _Code] = {}  # by file
         layers: dict[int, tuple[int, int, int]] = {}  # by frame: the module's id, the time and the sequence number
         returns: dict[int, OnReturn] = {}  # by frame
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
-            if (name := frame.f_code.co_name) not in handlers:
-                if alert[0]:
-                    uninstall(None) if stopped[0] else on_alert()
-                return None
-            if name == module_call:
-                if (module := id(frame.f_locals.get("self"))) not in name_of:
-                    return None
+            code = frame.f_code
+            name = code.co_name
+            if name == module_call and not stopped[0] and (module := id(frame.f_locals.get("self"))) in name_of:
                 if on_model_call and not layers:
                     on_model_call(frame.f_locals["args"])
-                layers[id(frame)] = module, now(), sequence_nr()
-            elif (handler := handlers[name].get(frame.f_globals.get("__name__", ""))) and (then := handler(frame)):
+                layers[id(frame)] = module, (time := now()), (number := sequence_nr())
+                enter_layer(time, number)
+            elif (
+                name in handlers
+                and (handler := handlers[name].get(frame.f_globals.get("__name__", "")))
+                and (then := handler(frame))
+            ):
                 returns[id(frame)] = then
             else:
-                return None
+                if alert[0]:
+                    uninstall(None) if stopped[0] else on_alert()
+                if (kind := kinds.get(code.co_filename)) is None:
+                    kind = kinds[code.co_filename] = kind_of(frame)
+                if not kind or profile:
+                    return None
+                if kind is _Code.MODELS:
+                    return on_models_code(frame)
+                module, _, _ = next(reversed(layers.values()), (0, 0, 0))
+                return self._on_generated(frame, name_of.get(module, ""))
             if not profile:
                 frame.f_trace_lines = False
             return on_return
@@ -192,7 +255,11 @@ class CallTracer:
                 return on_return
             if layer := layers.pop(id(frame), None):
                 module, start, first = layer
-                spans.append(LayerCall(start, now(), name_of[module], first, sequence_nr(), module in wrappers))
+                call = LayerCall(start, now(), name_of[module], first, sequence_nr(), module in wrappers)
+                self.spans.append(call)
+                leave_layer(call.end, call.next_node)
+                if not is_grad_enabled():
+                    self._on_result(frame, result, start)
             elif then := returns.pop(id(frame), None):
                 then(frame, result)
             return None

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 # torch reads the CPU's cycle counter and scales it linearly to wall time. Our marks come from a clock that NTP does
 # not adjust either, and are scaled in the same way. So they fall in order among torch's events, at almost no cost.
 now: Callable[[], int] = (
@@ -26,6 +28,11 @@ class Clock:
 
     def __call__(self, own: int) -> int:
         return self._wall + int((own - self._own) * self._scale)
+
+    def of_many(self, own: list[int]) -> list[int]:
+        elapsed = (np.array(own, dtype=np.int64) - self._own) * self._scale
+        converted: list[int] = (self._wall + elapsed.astype(np.int64)).tolist()
+        return converted
 
 
 def _both_clocks() -> tuple[int, int]:

@@ -7,6 +7,7 @@ from lightning_memviz.capture import counters
 from lightning_memviz.capture.backward import BackwardTracer
 from lightning_memviz.capture.calls import CallTracer, OnReturn, Protect
 from lightning_memviz.capture.clock import Clock, now
+from lightning_memviz.capture.compiled.tracer import CompiledTracer
 from lightning_memviz.capture.scan.result import FreedStorages
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.shapes import BatchShapes
@@ -38,6 +39,8 @@ class Tracer:
         self._freed = FreedStorages()
         self.ran_backward = self.skipped_a_backward = False
         self._backward: BackwardTracer | None = None
+        self._compiled = CompiledTracer(self.calls, scanner.layers)
+        self.regions_not_split: list[str] = []
 
     def start(self, batch: Any) -> None:
         device = self.scanner.adapter.device
@@ -75,8 +78,13 @@ class Tracer:
         return (now() - self._recording.scans[0].time) // 1000
 
     def stop(self, batch: Any, results: Any, *, complete: bool) -> Recording:
+        """After an exception, the results are the variables of the calls that failed."""
         recording, end, device = self._recording, now(), self.scanner.adapter.device
+        if not complete and self._backward and self._source:
+            with self.calls.paused():
+                self._backward.read_graph_of(results)
         self.calls.stop()
+        self.regions_not_split = self._compiled.regions_not_split()
         recording.freed_storages = [each for each in self._freed.stop() if each.time < end]
         if self._source:
             try:
@@ -84,13 +92,14 @@ class Tracer:
             except NotRecorded as reason:
                 self._give_up(reason)
         self.release()
-        recording.scans.append(Scan(end, self.scanner.everything(batch, [results])))
-        recording.spans, recording.complete = self.calls.spans, complete
+        recording.scans.append(Scan(end, self.scanner.everything(batch, [results if complete else None])))
+        recording.spans, recording.origins, recording.complete = self.calls.spans, self.calls.origins, complete
         recording.outside[str(device)] = counters.read_device(device).outside
         if self._source:
             _convert_times(recording, self._source.clock)
         recording.start = recording.scans[0].time
-        self._recording, self.calls.spans, self._source = Recording(0), [], None  # they are the caller's now
+        self._recording, self._source = Recording(0), None  # they are the caller's now
+        self.calls.forget()
         return recording
 
     def release(self) -> None:
@@ -117,7 +126,7 @@ class Tracer:
         except NotRecorded as reason:
             self._give_up(self.not_recorded or reason)
             self.calls.stop()
-            self.calls.spans.clear()
+            self.calls.forget()
             del self._recording.scans[1:]
 
     def _before_backward(self, nodes: int) -> bool:
@@ -161,3 +170,12 @@ def _convert_times(recording: Recording, clock: Clock) -> None:
         scan.time = clock(scan.time)
     for storage in recording.freed_storages:
         storage.time = clock(storage.time)
+    origins = recording.origins
+    for thread in origins.threads:
+        thread.times = clock.of_many(thread.times)
+    for call in {id(each): each for each in (*origins.calls, *(seen.call for seen in origins.seen)) if each}.values():
+        call.time = clock(call.time)
+    for seen in origins.seen:
+        seen.time = clock(seen.time)
+    for result in origins.compiled_results:
+        result.start, result.end = clock(result.start), clock(result.end)

@@ -67,6 +67,7 @@ class Blocks(Columns):
     tensor: Column  # a position in the table's `tensors`
     unsharded_size: Column  # or 0
     rounding: Column  # the part of the size that the allocator added to the request
+    description: Column  # a position in the table's `descriptions`
 
     @property
     def requested(self) -> Ints:
@@ -118,6 +119,31 @@ class ReservedSteps(Columns):
     size: Column = field(default_factory=_empty)
 
 
+def _one_zero() -> Column:
+    return np.zeros(1, dtype=np.uint8)
+
+
+class Description(NamedTuple):
+    """What a block is, and where it was made. What is not known is empty."""
+
+    op: str = ""
+    shape: str = ""
+    dtype: str = ""
+    source: str = ""  # path:line
+    code: str = ""  # the text of that line
+
+
+@dataclass(eq=False)
+class Descriptions(Columns):
+    """One entry for each different ``Description``, as positions in the table's `texts`. The first is all empty."""
+
+    op: Column = field(default_factory=_one_zero)
+    shape: Column = field(default_factory=_one_zero)
+    dtype: Column = field(default_factory=_one_zero)
+    source: Column = field(default_factory=_one_zero)
+    code: Column = field(default_factory=_one_zero)
+
+
 @dataclass(eq=False)
 class BlockTable(_ComparedByValue):
     device: str
@@ -131,3 +157,10 @@ class BlockTable(_ComparedByValue):
     peak_reserved: int | None = None
     outside: int | None = None  # in use on the device at the end, and not torch's: the context, other processes
     failed_at: int | None = None  # the event at which an allocation last failed
+    descriptions: Descriptions = field(default_factory=Descriptions)
+    texts: list[str] = field(default_factory=lambda: [""])  # the first is ""
+
+    def described(self) -> list[Description]:
+        """The descriptions with their texts."""
+        columns = (getattr(self.descriptions, name).tolist() for name in Description._fields)
+        return [Description(*(self.texts[text] for text in row)) for row in zip(*columns, strict=True)]

@@ -6,6 +6,8 @@ All times are nanoseconds on one clock.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lightning_memviz.model.origins import Layout, Origins
+
 MAX_EVENTS = 150_000  # in one batch. With their spans, reading and replaying them takes about 200 MiB.
 
 # ---- What the allocator did
@@ -107,6 +109,7 @@ class StorageSlice:
     tensor: str
     size: int
     unsharded_size: int = 0
+    layout: Layout | None = None
 
 
 Storages = dict[str, dict[int, list[StorageSlice]]]  # by device and address
@@ -138,6 +141,7 @@ class Recording:
     spans: list[Span] = field(default_factory=list)
     scans: list[Scan] = field(default_factory=list)  # the first and the last are complete, and the others partial
     freed_storages: list[StorageFreed] = field(default_factory=list)
+    origins: Origins = field(default_factory=Origins)
     start_totals: dict[str, int] = field(default_factory=dict)  # from the counters, by device
     outside: dict[str, int | None] = field(default_factory=dict)  # bytes in use on a device that are not torch's
     complete: bool = True  # False where an exception ended the batch
@@ -152,3 +156,4 @@ class FailedAllocation(NamedTuple):
     phase: str = "other"
     layer: str | None = None
     source: str = ""  # the file, the line's number and its text
+    hook: str = ""  # of Lightning's, with its class

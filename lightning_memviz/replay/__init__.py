@@ -6,6 +6,7 @@ from lightning_memviz.model.blocks import BlockTable
 from lightning_memviz.model.events import Recording
 from lightning_memviz.model.labels import HOST
 from lightning_memviz.replay import classify, repair
+from lightning_memviz.replay.describe import describe
 from lightning_memviz.replay.draft import ExtraPasses
 from lightning_memviz.replay.finish import finish
 from lightning_memviz.replay.pair import pair
@@ -25,10 +26,12 @@ def replay(recording: Recording, strategies: Sequence[ExtraPasses] = ()) -> list
             strategy.repair(draft)
 
         classify.by_lifetime(draft)
+        classify.by_compiled_results(draft)
         for strategy in strategies:
             strategy.classify(draft)
         classify.name_workspaces(draft)
 
+        describe(draft)
         tables.append(finish(draft))
     return tables
 

@@ -1,6 +1,6 @@
 """The third pass: gives a layer and a category to the blocks that no scan has named."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -47,6 +47,23 @@ def by_lifetime(draft: Draft) -> None:
     ]
     blocks.category = np.select([applies for applies, _ in rules], [category for _, category in rules], TEMPORARIES)
     blocks.layer = made_in.layer
+
+
+def by_compiled_results(draft: Draft) -> None:
+    """Inductor uses a block for one tensor after another. The last is the one that the block is held for."""
+    blocks, results = draft.blocks, draft.recording.origins.compiled_results
+    if not results:
+        return
+    by_address = defaultdict(list)
+    times = draft.times[blocks.allocated_at].tolist()
+    for block in np.flatnonzero(~blocks.from_scan).tolist():
+        by_address[int(blocks.address[block])].append(block)
+    for result in reversed(results):  # of two results in one block, the first wins
+        made = [block for block in by_address[result.address] if result.start <= times[block] <= result.end]
+        for block in made[-1:]:
+            draft.origins[block] = result.origin
+            if result.layer is not None:
+                blocks.layer[block] = draft.layer_index(result.layer)
 
 
 def name_workspaces(draft: Draft) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_memviz.model.blocks import Blocks, Column, Columns, Ints, Mask
 from lightning_memviz.model.events import DeviceEvents, Recording, StorageSlice
+from lightning_memviz.model.origins import Origin
 from lightning_memviz.replay.phases import PhaseTimeline
 
 NO_UNIT = -1
@@ -52,6 +53,7 @@ class Draft:
     reserved: Ints | None
     failed_at: int | None
     layers: dict[str, int] = field(default_factory=lambda: {"": 0})  # each name's position in the table
+    origins: dict[int, Origin] = field(default_factory=dict)  # by the block's position
 
     @property
     def recorded(self) -> DeviceEvents:
@@ -72,15 +74,11 @@ class Draft:
 
     @cached_property
     def running(self) -> Running:
-        segments = self.timeline.segments
-        by_segment = Running(
-            phase=np.array([segment.phase for segment in segments]),
-            layer=np.array([self.layer_index(segment.context.layer) for segment in segments]),
-            activity=np.array([segment.context.activity for segment in segments]),
-            unit=np.array([self._unit_index(segment.context.unit) for segment in segments]),
-        )
-        segment_at = np.searchsorted([segment.start for segment in segments], self.times, side="right") - 1
-        return by_segment.select(np.append(segment_at, 0))
+        return self._by_segment.select(np.append(self._segments_at(self.times), 0))
+
+    def layers_at(self, times: list[int]) -> Ints:
+        layers: Ints = self._by_segment.layer[self._segments_at(np.array(times, dtype=np.int64))]
+        return layers
 
     def layer_index(self, name: str) -> int:
         return self.layers.setdefault(name, len(self.layers))
@@ -102,6 +100,23 @@ class Draft:
         """Name a block that no scan can see."""
         size = int(self.blocks.size[block] - self.blocks.rounding[block])
         self.names[block] = [StorageSlice("", category, tensor, size)]
+
+    @cached_property
+    def _by_segment(self) -> Running:
+        segments = self.timeline.segments
+        return Running(
+            phase=np.array([segment.phase for segment in segments]),
+            layer=np.array([self.layer_index(segment.context.layer) for segment in segments]),
+            activity=np.array([segment.context.activity for segment in segments]),
+            unit=np.array([self._unit_index(segment.context.unit) for segment in segments]),
+        )
+
+    @cached_property
+    def _segment_starts(self) -> Ints:
+        return np.array([segment.start for segment in self.timeline.segments], dtype=np.int64)
+
+    def _segments_at(self, times: Ints) -> Ints:
+        return np.maximum(np.searchsorted(self._segment_starts, times, side="right") - 1, 0)
 
     def _unit_index(self, unit: str | None) -> int:
         return NO_UNIT if unit is None else self.layer_index(unit)

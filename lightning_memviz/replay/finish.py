@@ -1,15 +1,24 @@
 """The last pass: gives the blocks their names from the scans, and packs the table."""
 
+import linecache
+
 import numpy as np
 
-from lightning_memviz.model.blocks import Blocks, BlockTable, Ints, PhaseSegments, ReservedSteps, narrow
+from lightning_memviz.model.blocks import Blocks, BlockTable, Description, Descriptions, Ints, PhaseSegments, ReservedSteps, narrow
+from lightning_memviz.model.events import StorageSlice
 from lightning_memviz.model.labels import INPUTS, OTHER
+from lightning_memviz.model.origins import Origin
 from lightning_memviz.replay.draft import Draft
+
+_MAX_CODE_LENGTH = 200
+_UNKNOWN = Origin()
 
 
 def finish(draft: Draft) -> BlockTable:
     tensors = {"": 0}
-    blocks = _with_names(draft, tensors)
+    origins = {_UNKNOWN: 0}
+    blocks = _with_names(draft, tensors, origins)
+    descriptions, texts = _descriptions(list(origins))
     if draft.totals is not None:
         blocks = blocks.followed_by(_unexplained(draft.totals - blocks.totals(draft.event_count)))
 
@@ -32,12 +41,15 @@ def finish(draft: Draft) -> BlockTable:
         peak_reserved=draft.recorded.peak_reserved,
         outside=draft.recording.outside.get(draft.device),
         failed_at=draft.failed_at,
+        descriptions=descriptions,
+        texts=texts,
     )
 
 
-def _with_names(draft: Draft, tensors: dict[str, int]) -> Blocks:
+def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[Origin, int]) -> Blocks:
     """A named block becomes one block for each slice of its storage."""
     whole = Blocks(**{name: getattr(draft.blocks, name) for name in Blocks.__dataclass_fields__})
+    whole.description[list(draft.origins)] = [origins.setdefault(each, len(origins)) for each in draft.origins.values()]
     # What one layer made and another layer is called with is no input of the batch.
     made_by_layer = ((whole.layer != 0) & ~draft.blocks.from_scan).tolist()
     names = {at: slices for at, slices in draft.names.items() if slices[0].category != INPUTS or not made_by_layer[at]}
@@ -51,6 +63,8 @@ def _with_names(draft: Draft, tensors: dict[str, int]) -> Blocks:
     named.category = _ints([each.category for each in slices])
     named.tensor = _ints([tensors.setdefault(each.tensor, len(tensors)) for each in slices])
     named.unsharded_size = _ints([each.unsharded_size for each in slices])
+    found = (_of_slice(draft.origins.get(at, _UNKNOWN), each) for at, group in names.items() for each in group)
+    named.description = _ints([origins.setdefault(each, len(origins)) for each in found])
     # The last slice of a storage takes what the block has beyond it.
     last = np.cumsum(counts) - 1
     named.size[last] += whole.size[positions] - np.diff(np.cumsum(named.size)[last], prepend=0)
@@ -60,6 +74,27 @@ def _with_names(draft: Draft, tensors: dict[str, int]) -> Blocks:
     unnamed = np.ones(len(whole.size), dtype=bool)
     unnamed[positions] = False
     return named.followed_by(whole.select(unnamed))
+
+
+def _of_slice(origin: Origin, named: StorageSlice) -> Origin:
+    """A scan has seen the tensor itself, so its shape comes first."""
+    fits = origin.layout and origin.layout.size == named.size
+    return Origin(origin.op, named.layout or (origin.layout if fits else None), origin.line)
+
+
+def _descriptions(origins: list[Origin]) -> tuple[Descriptions, list[str]]:
+    texts = {"": 0}
+    rows = np.array([[texts.setdefault(text, len(texts)) for text in _as_text(origin)] for origin in origins])
+    return Descriptions(**dict(zip(Description._fields, rows.T, strict=True))).map(narrow), list(texts)
+
+
+def _as_text(origin: Origin) -> Description:
+    op, layout, line = origin
+    shape, dtype = (str(list(layout.shape)), layout.dtype) if layout else ("", "")
+    if not line:
+        return Description(op, shape, dtype)
+    file, number = line
+    return Description(op, shape, dtype, f"{file}:{number}", linecache.getline(file, number).strip()[:_MAX_CODE_LENGTH])
 
 
 def _unexplained(excess: Ints) -> Blocks:
@@ -76,6 +111,7 @@ def _unexplained(excess: Ints) -> Blocks:
         tensor=zeros,
         unsharded_size=zeros,
         rounding=zeros,
+        description=zeros,
     )
 
 

@@ -13,6 +13,7 @@ from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import LOG, REPORT
 
 MAX_CSV_BLOCKS = 1_000_000  # all of a large job's rows would be gigabytes, written while its ranks wait
+_SIZES = {"batches": "peak_bytes", "layers": "at_peak_bytes", "allocations": "bytes"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -31,6 +32,7 @@ class Outputs:
         return {
             "batches": tables.batches_table(self.job),
             "layers": tables.layers_table(self._in_csv),
+            "allocations": tables.allocations_table(self._in_csv),
             "timeline": tables.timeline_table(self._in_csv),
             "history": tables.history_table(self.job),
             "findings": tables.findings_table(self.findings),
@@ -41,8 +43,8 @@ class Outputs:
         log = text.log(self.job, self.findings)
         if len(self._in_csv) < len(self.job.batches):
             log += (
-                f"\nlayers.csv and timeline.csv hold {len(self._in_csv):,} of the {len(self.job.batches):,} traced "
-                "batches, the worst ranks' first. lightning_memviz.load() gives them all.\n"
+                f"\nlayers.csv, allocations.csv and timeline.csv hold {len(self._in_csv):,} of the "
+                f"{len(self.job.batches):,} traced batches, the worst ranks' first. lightning_memviz.load() gives them all.\n"
             )
         files = {REPORT: self.page, LOG: log}
         for name, table in self.tables.items():
@@ -56,8 +58,8 @@ class Outputs:
             if len(table) > rows and worst and "trace" in table:
                 keys = pd.DataFrame({"other": (table["rank"] != worst.rank) | (table["trace"] != worst.trace.index)})
                 keys["host"] = table["device"] != worst.table.device
-                for column in {"at_peak_bytes", "peak_bytes"}.intersection(table.columns):
-                    keys["size"] = -table[column]
+                if name in _SIZES:
+                    keys["size"] = -table[_SIZES[name]]
                 table = table.loc[keys.sort_values(list(keys.columns), kind="stable").index]
             if len(table):
                 cut[name] = table.tail(rows) if name == "history" else table.head(rows)

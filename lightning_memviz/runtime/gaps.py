@@ -28,7 +28,9 @@ def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[tuple[str, str]]:
         )
     if not tracer.not_recorded and tracer.skipped_a_backward:
         yield "", "Totals are measured, but what backward allocates is not split by layer: its graph is too large."
-    if compiled := scanner.layers.compiled:
+    if not tracer.not_recorded and tracer.calls.missed_lines:
+        yield "", "Totals are measured, but some tensors have no source line: the batch ran too many lines of Python."
+    if not tracer.not_recorded and (compiled := tracer.regions_not_split):
         names = ", ".join(map(layer_label, compiled[:_NAMED]))
         more = f" and {len(compiled) - _NAMED} more" if len(compiled) > _NAMED else ""
         yield (

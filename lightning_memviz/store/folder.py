@@ -12,7 +12,7 @@ from lightning_memviz.store.files import FsPath
 MARKER = ".memviz-run"
 REPORT = "report.html"
 LOG = "memory.log"
-TABLES = ("batches", "layers", "timeline", "history", "findings")
+TABLES = ("batches", "layers", "allocations", "timeline", "history", "findings")
 RANK_ENTRY = re.compile(r"rank(\d+)\.(?:memviz\.json(?:\.gz)?|parts)")
 STATE_PART = "state.json.gz"
 _BID = ".memviz-bid-"

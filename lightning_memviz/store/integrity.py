@@ -20,13 +20,15 @@ def _check_table(table: BlockTable) -> None:
     events, layers = len(table.time_us), len(table.layers)
     require(events > 0 and int(table.time_us.max()) < MAX_NUMBER, "time_us")
     require(table.layers[:1] == [""] and table.tensors[:1] == [""], "layers")
+    require(table.texts[:1] == [""] and len(table.descriptions.op) > 0, "texts")
     if max(map(len, table.layers)) >= MAX_LAYER_DEPTH:
         require(max(layer.count(".") for layer in table.layers) < MAX_LAYER_DEPTH, "layers")
     require(table.failed_at is None or 0 <= table.failed_at < events, "failed_at")
 
     limits = {"layer": layers, "category": len(CATEGORIES), "tensor": len(table.tensors), "phase": len(PHASES)}
-    limits.update(allocated_at=events, freed_at=events + 1, start=events)
-    for columns in (table.blocks, table.phases, table.reserved):
+    limits.update(allocated_at=events, freed_at=events + 1, start=events, description=len(table.descriptions.op))
+    limits.update(dict.fromkeys(vars(table.descriptions), len(table.texts)))
+    for columns in (table.blocks, table.phases, table.reserved, table.descriptions):
         _check_columns(columns, limits)
     require(bool((table.blocks.allocated_at < table.blocks.freed_at).all()), "freed_at")
     require(_starts_at_zero_and_rises(table.phases.start), "phases")

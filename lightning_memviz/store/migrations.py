@@ -13,9 +13,10 @@ def _from_version_1(document: Document) -> None:
 
 
 def _table_from_version_1(old: Document) -> Document:
-    empty = {"width": 1, "base64": ""}
+    empty, one_zero = ({"width": 1, "base64": data} for data in ("", "AA=="))
     blocks = {key: old[key] for key in ("size", "layer", "category", "tensor")}
-    blocks.update(allocated_at=old["born"], freed_at=old["died"], unsharded_size=old["unsharded"], rounding=empty)
+    blocks.update(allocated_at=old["born"], freed_at=old["died"], unsharded_size=old["unsharded"])
+    blocks.update(rounding=empty, description=empty)
     return {
         **{key: old[key] for key in ("device", "measured", "layers", "tensors", "time_us")},
         "blocks": blocks,
@@ -24,6 +25,8 @@ def _table_from_version_1(old: Document) -> Document:
         "peak_reserved_bytes": old.get("peak_reserved"),
         "outside_bytes": None,
         "failed_at": old.get("failed_at"),
+        "descriptions": dict.fromkeys(("op", "shape", "dtype", "source", "code"), one_zero),
+        "texts": [""],
     }
 
 

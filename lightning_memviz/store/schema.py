@@ -5,7 +5,7 @@ The keys belong to the file. An attribute can be renamed freely, but a change to
 
 import numpy as np
 
-from lightning_memviz.model.blocks import Blocks, BlockTable, Column, PhaseSegments, ReservedSteps
+from lightning_memviz.model.blocks import Blocks, BlockTable, Column, Descriptions, PhaseSegments, ReservedSteps
 from lightning_memviz.model.run import Capture, CounterPeak, Finding, Point, Position, Sample, Setup, Trace
 from lightning_memviz.store.fields import (
     FLAG,
@@ -24,8 +24,9 @@ from lightning_memviz.store.fields import (
 _TEXTS, _COLUMN, _OPTIONAL_INTEGER = Texts(), PackedColumn(), INTEGER.or_null()
 
 
-def _blocks(rounding: Column, **columns: Column) -> Blocks:
-    return Blocks(rounding=rounding if len(rounding) else np.broadcast_to(np.uint8(0), len(columns["size"])), **columns)
+def _blocks(**columns: Column) -> Blocks:
+    zeros = np.broadcast_to(np.uint8(0), len(columns["size"]))
+    return Blocks(**columns | {name: zeros for name in ("rounding", "description") if not len(columns[name])})
 
 
 _BLOCKS = Record(
@@ -38,6 +39,15 @@ _BLOCKS = Record(
     tensor=("tensor", _COLUMN),
     unsharded_size=("unsharded_size", _COLUMN),
     rounding=("rounding", SparseColumn()),
+    description=("description", SparseColumn()),
+)
+_DESCRIPTIONS = Record(
+    Descriptions,
+    op=("op", _COLUMN),
+    shape=("shape", _COLUMN),
+    dtype=("dtype", _COLUMN),
+    source=("source", _COLUMN),
+    code=("code", _COLUMN),
 )
 _PHASES = Record(PhaseSegments, start=("start", _COLUMN), phase=("phase", _COLUMN), layer=("layer", _COLUMN))
 _RESERVED = Record(ReservedSteps, start=("start", _COLUMN), bytes=("size", _COLUMN))
@@ -54,6 +64,8 @@ _BLOCK_TABLE = Record(
     peak_reserved_bytes=("peak_reserved", _OPTIONAL_INTEGER),
     outside_bytes=("outside", _OPTIONAL_INTEGER),
     failed_at=("failed_at", _OPTIONAL_INTEGER),
+    descriptions=("descriptions", _DESCRIPTIONS),
+    texts=("texts", _TEXTS),
 )
 _POSITION = Record(
     Position,

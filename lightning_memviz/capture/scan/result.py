@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
+from lightning_memviz.capture.layouts import layout
 from lightning_memviz.capture.torch_private.distributed import is_dtensor
 from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
 from lightning_memviz.capture.torch_private.tensors import inner_tensors, is_fake
@@ -121,8 +122,11 @@ class ScanResult:
 
         device = HOST if tensor.is_cpu else self._device_name(tensor.device)
         storages = self._storages[device]
+        # A part of a storage does not tell the shape of all of it.
+        found = None if tensor.is_nested else layout(tensor.shape, tensor.dtype)
+        found = found if found and found.size == size else None
         if address not in storages:
-            storages[address] = [StorageSlice(layer, category, name, size, unsharded)]
+            storages[address] = [StorageSlice(layer, category, name, size, unsharded, found)]
             if self._freed and storage is not None:
                 self._freed.watch(storage, device, address)
             if size < capacity:
@@ -134,7 +138,7 @@ class ScanResult:
         size = min(size, rest.size)
         rest.size -= size
         rest.claimed_offsets.add(_offset(tensor))
-        storages[address].append(StorageSlice(layer, category, name, size, unsharded))
+        storages[address].append(StorageSlice(layer, category, name, size, unsharded, found))
         return size
 
     def claim_flat(self, tensor: Tensor, parts: Iterable[Part], category: int, suffix: str, unit: str) -> None:
@@ -146,7 +150,8 @@ class ScanResult:
         left, width = slices.pop().size, tensor.element_size()
         for part in parts:
             if size := min(part.numel * width, left):
-                slices.append(StorageSlice(part.layer, category, part.name + suffix, size, part.full_numel * width))
+                flat = layout((size // width,), tensor.dtype)
+                slices.append(StorageSlice(part.layer, category, part.name + suffix, size, part.full_numel * width, flat))
                 left -= size
         if left:
             slices.append(StorageSlice(unit, COMMUNICATION, PADDING, left))

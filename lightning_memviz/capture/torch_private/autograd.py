@@ -46,6 +46,10 @@ def is_in_backward() -> bool:
     return bool(C._current_graph_task_id() != -1)
 
 
+def running_node_number() -> int:
+    return sequence_nr_of(C._current_autograd_node())
+
+
 def sequence_probe() -> Callable[[], int]:
     """A function that gives the number of the calling thread's next autograd node."""
     probe: Callable[[], int] = C._autograd._get_sequence_nr
@@ -55,6 +59,11 @@ def sequence_probe() -> Callable[[], int]:
 def sequence_nr_of(node: Any) -> int:
     number: int = node._sequence_nr()
     return number
+
+
+def results_of(node: Any) -> list[Any]:
+    """Objects with the ``shape`` and the ``dtype`` of each result of the operator that made the node."""
+    return getattr(node, "_input_metadata", [])
 
 
 def accumulates_gradient(node: Any) -> bool:

@@ -42,6 +42,10 @@ def is_fake(tensor: Tensor) -> bool:
     return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return bool(C._has_storage(tensor))
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

@@ -1,0 +1,164 @@
+"""Gives each node of a forward graph to a layer.
+
+Inductor's graphs name no modules. But each weight has a layer, so a node that uses a weight has one too. Such a node
+is an anchor. Any other node belongs between the anchors before and after it, in the class whose line it comes from.
+"""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from lightning_memviz.capture.compiled.graph_text import Graph, Node
+from lightning_memviz.capture.compiled.plan import Value
+from lightning_memviz.capture.layers import Layers
+from lightning_memviz.model.names import common_parent, is_within, lineage, parent_of
+from lightning_memviz.model.origins import Line
+
+_VIEWS = frozenset(
+    {"", "reshape", "view", "unsafe_view", "permute", "transpose", "t", "expand", "squeeze", "unsqueeze", "alias"}
+    | {"slice", "select", "split", "split_with_sizes", "unbind", "as_strided", "view_as_real", "view_as_complex"}
+)
+_SCALINGS = ("mul", "add")  # how a norm uses its weights, at its end
+_NORM_STEPS = 2  # from a norm's statistics to its weight
+
+
+class _Anchor(NamedTuple):
+    position: int
+    layer: str
+    node: Node
+    distance: int = 0  # in operators that compute
+
+
+class Classes:
+    """Which layers' classes each source line is in."""
+
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+
+    @cached_property
+    def _by_line(self) -> dict[Line, set[type]]:
+        found = defaultdict(set)
+        for kind in {type(module) for _, module in self._layers.modules}:
+            members = (member for base in kind.__mro__ for member in vars(base).values())
+            for function in filter(inspect.isfunction, members):
+                if code := getattr(inspect.unwrap(function), "__code__", None):
+                    for _, _, number in code.co_lines():
+                        found[code.co_filename, number or 0].add(kind)
+        return dict(found)
+
+    @cached_property
+    def _by_layer(self) -> dict[str, type]:
+        return {name: type(module) for name, module in self._layers.modules}  # what a wrapper wraps comes later
+
+    @cached_property
+    def _children(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in filter(None, self._by_layer):
+            found[parent_of(name)].append(name)
+        return found
+
+    def around(self, layer: str, line: Line | None) -> str | None:
+        """The layer or the nearest ancestor that has this line in its class."""
+        kinds = self._by_line.get(line, ()) if line else ()
+        return next((each for each in lineage(layer) if self._by_layer.get(each) in kinds), None)
+
+    def beside(self, layer: str, line: Line | None) -> str | None:
+        """The same among the children of those layers. It finds modules that have no weights."""
+        kinds = self._by_line.get(line, ()) if line else ()
+        children = (child for each in lineage(layer) for child in self._children[each])
+        return next((child for child in children if self._by_layer[child] in kinds), None) if kinds else None
+
+
+def values_of(graph: Graph, weights: Mapping[str, Sequence[str]], classes: Classes) -> dict[str, Value]:
+    """Each argument and node, by name. ``weights`` has the layers of each argument that is a parameter."""
+    values, anchors = _weights_and_anchors(graph, weights)
+    before, after = _nearest_anchors(graph, anchors, values)
+    users = defaultdict(list)
+    for node in graph.nodes:
+        for name in node.inputs:
+            users[name].append(node.name)
+        if node.name in values:
+            continue
+        if node.op in _VIEWS and node.inputs:  # its memory is that of its base
+            values[node.name] = values.get(node.inputs[0], Value())
+        elif node.name in before:
+            values[node.name] = Value(_between(node, before[node.name], after.get(node.name), classes), node.op, node.line)
+        else:
+            values[node.name] = Value(None, node.op, node.line)
+
+    # What no weight leads to, such as a mask, belongs with what uses it.
+    for node in reversed(graph.nodes):
+        value, layers = values[node.name], {values[name].layer for name in users[node.name]}
+        if value.layer is None and layers - {None}:
+            layer = common_parent(each for each in layers if each is not None)
+            if classes.around(layer, value.line) is None:
+                layer = classes.beside(layer, value.line) or layer
+            values[node.name] = value._replace(layer=layer)
+    for node in graph.nodes:
+        if values[node.name].layer is None and node.inputs:
+            values[node.name] = values[node.name]._replace(layer=values.get(node.inputs[0], Value()).layer)
+    return values
+
+
+def _weights_and_anchors(graph: Graph, weights: Mapping[str, Sequence[str]]) -> tuple[dict[str, Value], dict[str, _Anchor]]:
+    values = {name: Value(layers[0], is_weight=True) for name, layers in weights.items()}
+    anchors: dict[str, _Anchor] = {}
+    uses: Counter[str] = Counter()
+    for position, node in enumerate(graph.nodes):
+        if not (used := [name for name in node.inputs if name in values and values[name].is_weight]):
+            continue
+        layer = values[used[0]].layer or ""
+        if tied := weights.get(used[0]):  # the layers that share a weight use it one after another
+            layer = tied[min(uses[used[0]], len(tied) - 1)]
+            uses[used[0]] += 1
+        values[node.name] = Value(layer, node.op, node.line, is_weight=len(used) == len(node.inputs))
+        values.update((name, values[name]._replace(line=values[name].line or node.line)) for name in used)
+        if len(used) < len(node.inputs):
+            anchors[node.name] = _Anchor(position, layer, node)
+    return values, anchors
+
+
+def _nearest_anchors(
+    graph: Graph, anchors: dict[str, _Anchor], values: dict[str, Value]
+) -> tuple[dict[str, _Anchor], dict[str, _Anchor]]:
+    """For each node, the last anchor that leads to it, and the first that it leads to."""
+    before, after = dict(anchors), dict(anchors)
+    for node in graph.nodes:
+        if node.name not in values and (found := [before[name] for name in node.inputs if name in before]):
+            last = max(found, key=lambda each: (each.position, -each.distance))
+            before[node.name] = last._replace(distance=last.distance + (node.op not in _VIEWS))
+    for node in reversed(graph.nodes):
+        if anchor := after.get(node.name):
+            anchor = anchor._replace(distance=anchor.distance + (node.op not in _VIEWS))
+            for name in node.inputs:
+                known = after.get(name)
+                if not known or (anchor.position, anchor.distance) < (known.position, known.distance):
+                    after[name] = anchor
+    return before, after
+
+
+def _between(node: Node, before: _Anchor, after: _Anchor | None, classes: Classes) -> str:
+    near = [before, after] if after else [before]
+    scopes = {each.position: classes.around(each.layer, node.line) for each in near}
+    if all(scope is None for scope in scopes.values()):
+        if own := classes.beside(common_parent(each.layer for each in near), node.line):
+            return own
+    else:
+        near = [each for each in near if scopes[each.position] is not None]
+    if len({scopes[each.position] for each in near}) > 1:  # the end of one block, or the start of the next
+        near = [each for each in near if each.node.statement == node.statement] or near
+
+    nearest = min(near, key=lambda each: each.distance)
+    if after in near and after and after.node.op in _SCALINGS and after.distance <= min(_NORM_STEPS, before.distance):
+        return after.layer
+    parent = common_parent(each.layer for each in near) if len(near) > 1 else parent_of(nearest.layer)
+    scope = scopes[nearest.position]
+    if scope is not None and not is_within(parent, scope):
+        return scope
+    if len(near) == 1:
+        return parent if scope is None else scope
+    # Between two blocks of a stack, it stays in the nearer one.
+    inner = next((each for each in lineage(nearest.layer) if each and parent_of(each) == parent), "")
+    return inner if inner.rpartition(".")[2].isdigit() and inner != nearest.layer else parent

@@ -1,0 +1,32 @@
+"""What is known of one compiled graph, when it runs for one part of the model."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_memviz.model.origins import NOWHERE, Line, Place
+
+
+class Step(NamedTuple):
+    """A line of generated code."""
+
+    layer: str | None = None  # None for the layer that called the graph
+    place: Place = NOWHERE
+
+
+class Value(NamedTuple):
+    """A value in a graph."""
+
+    layer: str | None = None
+    op: str = ""
+    line: Line | None = None
+    is_weight: bool = False  # it is computed from parameters alone
+
+
+@dataclass
+class Plan:
+    steps: dict[int, Step] = field(default_factory=dict)  # by the line's number
+    results: list[Value] = field(default_factory=list)  # what the code returns, where steps cannot tell
+    # For the plan of its backward:
+    is_forward: bool = False
+    saved: dict[str, Value] = field(default_factory=dict)  # by name
+    root: str = ""  # the layer that the graph's own names of modules start from

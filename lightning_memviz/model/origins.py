@@ -1,0 +1,80 @@
+"""What is recorded of the code that makes tensors. The replay turns it into each block's description."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    size: int  # in bytes
+
+
+Line = tuple[str, int]  # a file and a line's number
+
+
+class Operator(NamedTuple):
+    """One that is known to be running, such as an autograd node. It may allocate any of these tensors."""
+
+    name: str
+    layouts: list[Layout]
+
+
+# The innermost line of the user's code, and the operator. It is a plain tuple, because one is made for each line.
+Place = tuple[Line | None, Operator | None]
+NOWHERE: Place = (None, None)
+
+
+@dataclass
+class Places:
+    """Where one thread was. Each place lasts from its time to the next."""
+
+    times: list[int] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class ForwardCall:
+    """An operator of forward, as its autograd node tells of it afterwards."""
+
+    name: str
+    time: int  # any time at which its layer was running
+    line: Line | None
+    results: list[Layout]
+
+
+@dataclass(slots=True)
+class SeenTensor:
+    """A tensor that was alive at that time, with an operator that may have made it."""
+
+    time: int
+    address: int
+    layout: Layout
+    call: ForwardCall | None
+
+
+class Origin(NamedTuple):
+    """What is known of a block. The rest is empty or None."""
+
+    op: str = ""
+    layout: Layout | None = None
+    line: Line | None = None
+
+
+@dataclass(slots=True)
+class CompiledResult:
+    """A result of a compiled graph that ran from ``start`` to ``end``. Its block may have served other tensors first."""
+
+    start: int
+    end: int
+    address: int
+    layer: str | None
+    origin: Origin
+
+
+@dataclass
+class Origins:
+    threads: list[Places] = field(default_factory=list)
+    calls: list[ForwardCall] = field(default_factory=list)
+    seen: list[SeenTensor] = field(default_factory=list)
+    compiled_results: list[CompiledResult] = field(default_factory=list)

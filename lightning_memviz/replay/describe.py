@@ -1,0 +1,136 @@
+"""The fourth pass: gives an operator, a shape, a dtype and a line to the blocks that are held at the peak.
+
+A block's time tells its line. Its size tells which of the tensors that were made at that line it is.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_memviz.model.blocks import Ints
+from lightning_memviz.model.labels import COMMUNICATION, IN_BACKWARD, IN_OPTIMIZER, PARAMETERS
+from lightning_memviz.model.names import lineage
+from lightning_memviz.model.origins import NOWHERE, Layout, Line, Origin, Place, Places, SeenTensor
+from lightning_memviz.replay.draft import Draft
+
+_OPTIMIZER_STEP = "optimizer_step"
+
+
+class _Candidate(NamedTuple):
+    op: str
+    layout: Layout
+
+
+def describe(draft: Draft) -> None:
+    """The blocks that are held when an allocation fails are described too."""
+    if not draft.recording.origins.threads or not draft.is_measured:
+        return
+    blocks = draft.blocks
+    chosen = blocks.alive(int(blocks.totals(draft.event_count).argmax()))
+    if draft.failed_at is not None:
+        chosen |= blocks.alive(draft.failed_at)
+    matcher = _Matcher(draft)
+    for block in np.flatnonzero(chosen & ~blocks.from_scan).tolist():
+        if block not in draft.origins:
+            draft.origins[block] = matcher.origin_of(block)
+
+
+class _Matcher:
+    def __init__(self, draft: Draft) -> None:
+        origins, blocks = draft.recording.origins, draft.blocks
+        self._draft = draft
+        self._sizes: list[int] = blocks.requested.tolist()
+        self._addresses: list[int] = blocks.address.tolist()
+        self._categories: list[int] = blocks.category.tolist()
+        self._starts: list[int] = draft.times[blocks.allocated_at].tolist()
+        self._ends: list[int] = np.append(draft.times, np.iinfo(np.int64).max)[blocks.freed_at].tolist()
+        self._layers: list[int] = draft.running.layer[blocks.allocated_at].tolist()
+        self._phases: list[int] = draft.running.phase[blocks.allocated_at].tolist()
+        self._layer_names = list(draft.layers)
+        self._places = _places_at(origins.threads, draft.times[blocks.allocated_at])
+
+        self._alike: dict[Hashable, list[int]] = defaultdict(list)  # in the order of their allocation
+        for block in np.flatnonzero(~blocks.from_scan).tolist():
+            self._alike[self._key_of(block)].append(block)
+
+        self._results: dict[tuple[int, Line | None, int], list[_Candidate]] = defaultdict(list)
+        layers = draft.layers_at([call.time for call in origins.calls]).tolist()
+        for call, layer in zip(origins.calls, layers, strict=True):
+            for layout in call.results:
+                self._results[layer, call.line, layout.size].append(_Candidate(call.name, layout))
+
+        self._parameters: dict[int, list[_Candidate]] = defaultdict(list)  # by size
+        for slices in draft.recording.scans[0].storages.get(draft.device, {}).values():
+            for each in slices:
+                if each.category == PARAMETERS and each.layout:
+                    self._parameters[each.size].append(_Candidate(_OPTIMIZER_STEP, each.layout))
+
+        self._seen: dict[int, list[tuple[SeenTensor, int]]] = defaultdict(list)  # by address, with the call's layer
+        layers = draft.layers_at([seen.call.time if seen.call else 0 for seen in origins.seen]).tolist()
+        for seen, layer in zip(origins.seen, layers, strict=True):
+            self._seen[seen.address].append((seen, layer))
+
+    def origin_of(self, block: int) -> Origin:
+        (line, operator), size = self._places[block], self._sizes[block]
+        if self._categories[block] == COMMUNICATION:
+            return Origin(line=line)
+        if operator:
+            op, candidates = operator.name, [_Candidate(operator.name, each) for each in operator.layouts if each.size == size]
+        elif self._phases[block] == IN_OPTIMIZER:
+            op, candidates = _OPTIMIZER_STEP, self._parameters[size]
+        else:
+            op, candidates = "", self._results_at(block, line, size)
+
+        seen_op, seen_layout = self._as_seen(block, line)
+        if seen_layout:
+            candidates = [each for each in candidates if each.layout.dtype == seen_layout.dtype]
+        if not candidates:
+            return Origin(op or seen_op, seen_layout, line)
+        alike = self._alike[self._key_of(block)]
+        position = bisect_left(alike, block)
+        if operator:  # its candidates are in the order of their likelihood
+            return Origin(op, candidates[min(position, len(candidates) - 1)].layout, line)
+        if len(alike) == len(candidates) or (op == _OPTIMIZER_STEP and not len(alike) % len(candidates)):
+            return Origin(*candidates[position * len(candidates) // len(alike)], line)
+        return _what_they_share(candidates, seen_layout, line)
+
+    def _results_at(self, block: int, line: Line | None, size: int) -> list[_Candidate]:
+        """What a checkpointed function computes again outside any module is counted to a layer further in."""
+        layer = self._layers[block]
+        if self._phases[block] != IN_BACKWARD:
+            return self._results[layer, line, size]
+        outer = (self._draft.layers.get(name, 0) for name in lineage(self._layer_names[layer]))
+        return next(filter(None, (self._results[each, line, size] for each in outer)), [])
+
+    def _key_of(self, block: int) -> Hashable:
+        """It is the same for the blocks that have the same candidates."""
+        line, operator = self._places[block]
+        return id(operator), self._phases[block], self._layers[block], line, self._sizes[block]
+
+    def _as_seen(self, block: int, line: Line | None) -> tuple[str, Layout | None]:
+        """The tensor that was found at the block's address. What saved it has made it if both have one place."""
+        found = None
+        for seen, layer in self._seen.get(self._addresses[block], ()):
+            if self._starts[block] <= seen.time < self._ends[block] and seen.layout.size == self._sizes[block]:
+                if seen.call and layer == self._layers[block] and seen.call.line in (line, None):
+                    return seen.call.name, seen.layout
+                found = found or seen.layout
+        return "", found
+
+
+def _what_they_share(candidates: Sequence[_Candidate], seen: Layout | None, line: Line | None) -> Origin:
+    """A line has allocated more or fewer blocks of this size than it has results, so their order tells nothing."""
+    layouts = {each.layout for each in candidates}
+    layout = layouts.pop() if len(layouts) == 1 else seen
+    return Origin(" or ".join(dict.fromkeys(each.op for each in candidates)), layout, line)
+
+
+def _places_at(threads: list[Places], times: Ints) -> list[Place]:
+    """All threads share one timeline, because the training thread waits while backward runs on another."""
+    starts = np.array([0, *(time for thread in threads for time in thread.times)], dtype=np.int64)
+    places = [NOWHERE, *(place for thread in threads for place in thread.places)]
+    order = np.argsort(starts, kind="stable")
+    return [places[each] for each in order[np.searchsorted(starts[order], times, side="right") - 1].tolist()]
