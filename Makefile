@@ -48,7 +48,7 @@ bench-cuda: $(CUDA_VENV)/.cuda
 $(CUDA_VENV)/.cuda: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_PYTHON) -m pip install --quiet torch==$(CUDA_TORCH) $(if $(LIGHTNING),lightning==$(LIGHTNING) pytorch-lightning==$(LIGHTNING))
-	$(CUDA_PYTHON) -m pip install --quiet --editable . pytest pytest-xdist transformers
+	$(CUDA_PYTHON) -m pip install --quiet --editable . pytest pytest-xdist transformers deepspeed
 	touch $@
 
 $(VENV)/.base: pyproject.toml hatch_build.py

@@ -10,7 +10,9 @@ started = time.perf_counter()
 from lightning_memviz import load  # noqa: E402
 
 profile = load(sys.argv[1])
-rows = [len(getattr(profile, table)) for table in ("batches", "layers", "allocations", "timeline", "history", "findings")]
+rows = [
+    len(getattr(profile, table)) for table in ("batches", "layers", "allocations", "timeline", "history", "findings")
+]
 profile.to_html(Path(sys.argv[1], "report.html"))
 seconds = time.perf_counter() - started
 status = Path("/proc/self/status")  # ru_maxrss would include the parent's, from before exec

@@ -25,12 +25,15 @@ def model_parallel(**options):
     return strategy
 
 
-if __name__ == "__main__":
-    rank = int(os.environ["RANK"])
-    torch.cuda.set_device(DEVICES[rank])
+def start_process_group():
+    torch.cuda.set_device(DEVICES[int(os.environ["RANK"])])
     if STANDIN:  # its reductions do not reduce, so DDP's check that all ranks have the same model would fail
         torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *args, **kwargs: None
     distributed.init_process_group("gloo" if SHARED else "cpu:gloo,cuda:nccl")
+
+
+if __name__ == "__main__":
+    start_process_group()
     rank_setups.STRATEGIES.update(
         ddp=partial(DDPStrategy, parallel_devices=DEVICES),
         fsdp=partial(FSDPStrategy, parallel_devices=DEVICES),
@@ -47,5 +50,5 @@ if __name__ == "__main__":
         results[name] = counters.peaks
         del model, strategy, options
     results["contexts"] = [STANDIN.standin_has_context(device) for device in range(2)] if STANDIN else None
-    Path(f"truth{rank}.json").write_text(json.dumps(results))
+    Path(f"truth{distributed.get_rank()}.json").write_text(json.dumps(results))
     distributed.destroy_process_group()

@@ -86,7 +86,9 @@ def trainer(*callbacks, **options):
 def fit(model=None, loader=None, validation=None, *, viz=None, callbacks=(), **options):
     """Fit with the callback, and return it."""
     callback = MemoryVizCallback(**{"verbose": False, **(viz or {})})
-    trainer(*callbacks, callback, **options).fit(Lit() if model is None else model, data() if loader is None else loader, validation)
+    trainer(*callbacks, callback, **options).fit(
+        Lit() if model is None else model, data() if loader is None else loader, validation
+    )
     return callback
 
 

@@ -136,7 +136,11 @@ def allocations_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
         if (table := batch.table).measured:
             held = np.flatnonzero(table.blocks.alive(batch.peak_event))
             blocks, descriptions = table.blocks, table.blocks.description[held]
-            texts = [(blocks.layer[held], table.layers), (blocks.category[held], CATEGORIES), (blocks.tensor[held], table.tensors)]
+            texts = [
+                (blocks.layer[held], table.layers),
+                (blocks.category[held], CATEGORIES),
+                (blocks.tensor[held], table.tensors),
+            ]
             texts += [(getattr(table.descriptions, name)[descriptions], table.texts) for name in described]
             gathered.add(batch, texts, [blocks.size[held]])
     return gathered.frame()[["rank", "device", "trace", "layer", "category", "tensor", "bytes", *described]]

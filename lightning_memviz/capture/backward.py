@@ -54,7 +54,9 @@ class BackwardTracer:
     def read_graph_of(self, values: Any) -> None:
         """For a forward that failed, and so has no backward."""
         with without_overrides():
-            nodes = _graph(map(node_of, dense_tensors(values)))
+            tensors = list(dense_tensors(values))
+            nodes = _graph(map(node_of, tensors))
+            self._operators.note_tensors(tensors)
         if len(nodes) < MAX_VISITED_NODES:
             self._operators.read(nodes, self._calls.line_log(), self._number_of)
 

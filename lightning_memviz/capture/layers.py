@@ -3,6 +3,7 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_memviz.capture.torch_private.deepspeed import is_engine
 from lightning_memviz.capture.torch_private.dynamo import is_compile_wrapper, is_compiled_function, is_compiled_in_place
 from lightning_memviz.capture.torch_private.fsdp import fsdp1_is_wrapper, is_fsdp2
 from lightning_memviz.capture.torch_private.modules import child_modules, is_wrapper_child
@@ -17,7 +18,7 @@ class Layers:
     def __init__(self, model: nn.Module) -> None:
         self.modules: list[tuple[str, nn.Module]] = []  # a module used twice is listed under its first name
         self.name_of: dict[int, str] = {}
-        self.wrappers: set[int] = set()  # DDP and FSDP
+        self.wrappers: set[int] = set()  # DDP, FSDP and DeepSpeed's engine
         self.compiled: list[str] = []
         self.replicated: list[str] = []  # inside DataParallel
         self._visit(model, "", in_compiled=False)
@@ -38,7 +39,7 @@ class Layers:
         if not children:
             return
 
-        parallel = isinstance(module, _PARALLEL)
+        parallel = "module" in children and (isinstance(module, _PARALLEL) or is_engine(module))
         if isinstance(module, nn.DataParallel):
             self.replicated.append(name)
         elif parallel or fsdp1_is_wrapper(module):

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -55,7 +55,7 @@ class OperatorReader:
                 layouts += results[node]
                 if name not in _VIEWS:
                     call = ForwardCall(name, time, line, unfolded.get(node) or results[node])
-                    layouts += self._note_saved(node, call)
+                    layouts += self.note_tensors(dense_tensors(saved_by(node)), call)
                     if time and number == sequence_nr_of(node) and (id(log), number) not in self._known:
                         self._known.add((id(log), number))
                         new_calls[number] = call
@@ -65,19 +65,15 @@ class OperatorReader:
 
     def read_result(self, call: FrameType, result: Any, start: int) -> None:
         """With gradients off there is no graph. Then a layer's result has a shape, and a leaf layer is its operator."""
-        module, time = call.f_locals["self"], now()
+        module = call.f_locals["self"]
         maker = None if child_modules(module) else ForwardCall(type(module).__name__.lower(), start, None, [])
         with without_overrides():
-            for tensor in dense_tensors(result):
-                self._origins.seen.append(SeenTensor(time, tensor.data_ptr(), layout(tensor.shape, tensor.dtype), maker))
+            self.note_tensors(dense_tensors(result), maker)
 
-    def _note_saved(self, node: Any, call: ForwardCall) -> list[Layout]:
-        found = []
-        for saved in saved_by(node):
-            for tensor in dense_tensors(saved) if issubclass(type(saved), Tensor) else ():
-                found.append(layout(tensor.shape, tensor.dtype))
-                self._origins.seen.append(SeenTensor(now(), tensor.data_ptr(), found[-1], call))
-        return found
+    def note_tensors(self, tensors: Iterable[Tensor], call: ForwardCall | None = None) -> list[Layout]:
+        seen = [SeenTensor(now(), each.data_ptr(), layout(each.shape, each.dtype), call) for each in tensors]
+        self._origins.seen += seen
+        return [each.layout for each in seen]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,15 +8,19 @@ from typing import Any, TextIO
 
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.analysis.forecast import Forecast
+from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.findings import diagnose, missing_ranks
 from lightning_memviz.loading import open_job
-from lightning_memviz.model.job import Job
+from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import CATEGORIES, OOM
 from lightning_memviz.model.units import parse_size, parse_tolerance, printable
+from lightning_memviz.model.view import TableView
 from lightning_memviz.report import text, verdicts
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import REPORT
+
+_LARGEST = 20
 
 
 def summary(arguments: Namespace) -> int:
@@ -27,9 +31,7 @@ def summary(arguments: Namespace) -> int:
         "peak_bytes": job.peak_bytes,
         "peak": worst.as_dict() if worst else None,
         "categories": dict(zip(CATEGORIES, measured.by_category, strict=True)) if measured else None,
-        "largest_layers": [{"layer": n, "bytes": s} for n, s, _ in text.largest_layers(measured, 20)]
-        if measured
-        else [],
+        **_largest(measured),
         "batches": [batch.as_dict() for batch in job.batches],
         "findings": [finding._asdict() for finding in findings],
     }
@@ -118,6 +120,17 @@ def check(arguments: Namespace) -> int:
     }
     _print(arguments, data, verdicts.check(job, peak, min(limits), comparison, ran_out=ran_out))
     return 0 if passed else 1
+
+
+def _largest(batch: TracedBatch | None) -> dict[str, list[dict[str, Any]]]:
+    if not batch:
+        return {"largest_layers": [], "largest_tensors": []}
+    view, event = TableView(batch.table), batch.peak_event
+    layers = largest_layers(view, event, _LARGEST, folded=False)
+    return {
+        "largest_layers": [{"layer": row.name, "bytes": row.size} for row in layers],
+        "largest_tensors": [row._asdict() for row in largest_tensors(held_blocks(view, event), _LARGEST)],
+    }
 
 
 def _known_peak(job: Job, name: str) -> int:

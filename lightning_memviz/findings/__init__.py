@@ -7,6 +7,7 @@ from lightning_memviz.findings import (
     fsdp_single_unit,
     missing_ranks,
     optimizer_temporaries,
+    oversized_buckets,
     rank_imbalance,
     stale_gradients,
 )
@@ -19,6 +20,7 @@ _RULES = (
     optimizer_temporaries,
     activations_dominate,
     ddp_bucket_copy,
+    oversized_buckets,
     fragmentation,
     fsdp_single_unit,
     rank_imbalance,

@@ -24,7 +24,7 @@ SANITY_CHECK = "sanity_check"
 STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
 # Values of the `tensor` column:
-BUCKETS = "buckets"  # DDP's gradient buckets
+BUCKETS = "buckets"  # for the gradients, of DDP or DeepSpeed
 PADDING = "padding"
 WORKSPACE = "cuBLAS workspace"
 

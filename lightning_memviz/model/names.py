@@ -1,7 +1,8 @@
 """The dotted names of layers."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 
 def parent_of(layer: str) -> str:
@@ -27,3 +28,23 @@ def is_within(layer: str, outer: str) -> bool:
 def common_parent(layers: Iterable[str]) -> str:
     """The innermost layer that is or holds each of them."""
     return ".".join(os.path.commonprefix([layer.split(".") for layer in layers]))
+
+
+def patterns(layers: Sequence[str], parameter_bytes: Sequence[int]) -> list[str]:
+    """Each name with ``*`` for the numbers of repeated blocks, as in ``layers.*.mlp``.
+
+    Numbered siblings are repeats if they have the same children. Without children, they must have equal parameters.
+    """
+    children = defaultdict(list)
+    for layer in filter(None, layers):
+        children[parent_of(layer)].append(layer.rpartition(".")[2])
+    builds = {
+        layer: (parent_of(layer), tuple(children[layer]) or size)
+        for layer, size in zip(layers, parameter_bytes, strict=True)
+        if layer.rpartition(".")[2].isdigit() and (children[layer] or size)
+    }
+    counts, found = Counter(builds.values()), {"": ""}
+    for layer in filter(None, layers):  # parents come first
+        parent, _, name = layer.rpartition(".")
+        found[layer] = joined(found.get(parent, parent), "*" if counts[builds.get(layer, ("", 0))] > 1 else name)
+    return [found[layer] for layer in layers]

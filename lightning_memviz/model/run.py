@@ -89,6 +89,9 @@ class Setup:
     fsdp_units: list[str] = field(default_factory=list)
     expandable_segments: bool = False
     private_pool_bytes: int = 0  # reserved for CUDA graphs or a MemPool, and of no use to other tensors
+    # Under DeepSpeed:
+    bucket_elements: int = 0
+    trained_elements: int = 0
 
 
 @dataclass

@@ -78,7 +78,10 @@ class _Matcher:
         if self._categories[block] == COMMUNICATION:
             return Origin(line=line)
         if operator:
-            op, candidates = operator.name, [_Candidate(operator.name, each) for each in operator.layouts if each.size == size]
+            op, candidates = (
+                operator.name,
+                [_Candidate(operator.name, each) for each in operator.layouts if each.size == size],
+            )
         elif self._phases[block] == IN_OPTIMIZER:
             op, candidates = _OPTIMIZER_STEP, self._parameters[size]
         else:

@@ -4,7 +4,16 @@ import linecache
 
 import numpy as np
 
-from lightning_memviz.model.blocks import Blocks, BlockTable, Description, Descriptions, Ints, PhaseSegments, ReservedSteps, narrow
+from lightning_memviz.model.blocks import (
+    Blocks,
+    BlockTable,
+    Description,
+    Descriptions,
+    Ints,
+    PhaseSegments,
+    ReservedSteps,
+    narrow,
+)
 from lightning_memviz.model.events import StorageSlice
 from lightning_memviz.model.labels import INPUTS, OTHER
 from lightning_memviz.model.origins import Origin

@@ -31,6 +31,7 @@ _TITLES = {
     "optimizer_temporaries": "Fuse the optimizer",
     "activations_dominate": "Checkpoint activations",
     "ddp_bucket_copy": "Gradients are held twice",
+    "oversized_buckets": "The buckets are larger than the model",
     "fsdp_single_unit": "The model is one FSDP unit",
     "fragmentation": "Reserved memory is fragmented",
     "rank_imbalance": "One rank needs more",
@@ -51,7 +52,7 @@ def report_page(job: Job, findings: Sequence[Finding]) -> str:
     return _render(
         "report.html",
         {**page_data(job), "charts": charts.report_charts()},
-        ("common.js", "device.js", "tree.js", "table.js", "series.js", "report.js"),
+        ("common.js", "device.js", "tensors.js", "tree.js", "table.js", "series.js", "report.js"),
         title=setup.model or "Memory",
         facts=[fact for fact in facts if fact],
         remarks=remarks[:_MAX_FINDINGS],

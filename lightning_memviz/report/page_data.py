@@ -20,6 +20,7 @@ MAX_RANKS = 16  # with a tree, a timeline and a history; every rank has its bar
 _ROWS_OF_WORST, _ROWS_OF_THE_REST = 60_000, 50_000
 _EVENTS_OF_WORST, _EVENTS = 1200, 400
 _SAMPLES = 400
+_NODE, _CATEGORY, _NAME, _DESCRIPTION, _COUNT, _BYTES = range(6)  # the columns of a view's tensors
 
 
 class _Words(dict[str, int]):
@@ -116,7 +117,35 @@ def _tree(batch: TracedBatch, view: TableView, words: _Words, most_rows: int) ->
         rows.most,
     )
     compiled = [int(node_of[index[name]]) for name in batch.trace.compiled if name in index and kept[index[name]]]
-    return {"nodes": nodes, "rows": np.stack(columns, axis=1).ravel().tolist(), "compiled": compiled}
+    tensors = _tensors(batch, view, node, tensor_words[tensor], words, most_rows // 4)
+    return {"nodes": nodes, "rows": np.stack(columns, axis=1).ravel().tolist(), "compiled": compiled, **tensors}
+
+
+def _tensors(batch: TracedBatch, view: TableView, node: Ints, name: Ints, words: _Words, most: int) -> dict[str, Any]:
+    """The largest groups of like tensors at the peak. Those of no node carry the rest of each description."""
+    blocks = view.blocks
+    held = blocks.alive(batch.peak_event) & (blocks.description > 0) & batch.table.measured
+    keys = np.stack([node, blocks.category, name, blocks.description], axis=1)[held]
+    groups = _added_up(keys, blocks.size[held])
+    rest = groups[most:]
+    rest[:, _NODE], rest[:, _NAME] = -1, 0
+    groups = np.concatenate([groups[:most], _added_up(rest[:, :_COUNT], rest[:, _BYTES], rest[:, _COUNT])[:most]])
+    used, groups[:, _DESCRIPTION] = np.unique(groups[:, _DESCRIPTION], return_inverse=True)
+    described = batch.table.described()
+    return {
+        "tensors": groups.ravel().tolist(),
+        "descriptions": [[words[text] for text in described[each]] for each in used.tolist()],
+    }
+
+
+def _added_up(keys: Ints, sizes: Ints, counts: Ints | None = None) -> Ints:
+    """Each different row of keys, followed by its count and its bytes. The largest comes first."""
+    different, group = np.unique(keys, axis=0, return_inverse=True)
+    totals = [
+        sums(group.ravel(), each, len(different)) for each in (np.ones_like(sizes) if counts is None else counts, sizes)
+    ]
+    rows = np.column_stack([different, *totals])
+    return rows[np.argsort(-rows[:, _BYTES], kind="stable")]
 
 
 def _hierarchy(layers: Sequence[str]) -> tuple[list[str], list[int]]:

@@ -4,9 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple, TextIO
 
-import numpy as np
-
-from lightning_memviz.model.blocks import sums
+from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import CATEGORIES, HOST, NOT_MEASURED
 from lightning_memviz.model.run import Finding
@@ -14,7 +12,7 @@ from lightning_memviz.model.units import format_ranks, format_share, format_size
 from lightning_memviz.model.view import TableView
 
 _BAR = 24
-_CATEGORIES_SHOWN, _LAYERS_SHOWN, _FINDINGS_SHOWN = 5, 4, 3
+_CATEGORIES_SHOWN, _LAYERS_SHOWN, _TENSORS_SHOWN, _FINDINGS_SHOWN = 5, 4, 4, 3
 _LOG_TREE_LINES = 2000
 
 
@@ -72,7 +70,7 @@ def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief:
         lines.append(f"  That moment was not traced. The largest traced batch: {headline(job, worst)}")
     if worst:
         lines += [*_categories(worst), *_reserved(worst)]
-        lines += ["  Largest layers:", *layer_lines(worst, _LAYERS_SHOWN)]
+        lines += ["  Largest layers:", *layer_lines(worst, _LAYERS_SHOWN), *_tensors(worst)]
     if len(job.worst_by_rank) > 1 and worst:
         least = min(job.worst_by_rank, key=lambda batch: batch.held)
         spread = "all alike" if least.held == worst.held else f"the lowest is rank {least.rank}"
@@ -118,27 +116,20 @@ def condense(findings: Sequence[Finding]) -> list[Remark]:
     return [Remark(group[0], format_ranks(on) if on else "") for group, on in zip(groups.values(), ranks, strict=True)]
 
 
-def largest_layers(batch: TracedBatch, count: int) -> list[tuple[str, int, str]]:
-    """By their own bytes at the peak, each with its main category."""
-    view, layers, width = TableView(batch.table), batch.table.layers, len(CATEGORIES)
-    held = sums(
-        view.blocks.layer * width + view.blocks.category,
-        view.blocks.size * view.blocks.alive(batch.peak_event),
-        len(layers) * width,
-    )
-    held = held.reshape(-1, width)
-    totals = held.sum(axis=1)
-    order = np.argsort(-totals, kind="stable")[:count]
-    return [(layers[i], int(totals[i]), CATEGORIES[held[i].argmax()]) for i in order.tolist() if totals[i]]
-
-
 def layer_lines(batch: TracedBatch, count: int) -> list[str]:
-    rows = [(printable(layer_label(name)), size, main) for name, size, main in largest_layers(batch, count)]
-    width = max((len(name) for name, _, _ in rows), default=0)
+    rows = largest_layers(TableView(batch.table), batch.peak_event, count, folded=True)
+    names = [printable(layer_label(row.name)) + (f" (x{row.copies})" if row.copies > 1 else "") for row in rows]
+    width = max([13, *map(len, names)])
     return [
-        f"    {name:<{max(width, 13)}} {format_size(size):>10} {format_share(size, batch.held):>4}  mostly {main}"
-        for name, size, main in rows
+        f"    {name:<{width}} {format_size(row.size):>10} {format_share(row.size, batch.held):>4}  "
+        + ("retained" if row.category == "retained" else f"mostly {row.category}")
+        for name, row in zip(names, rows, strict=True)
     ]
+
+
+def _tensors(batch: TracedBatch) -> list[str]:
+    rows = largest_tensors(held_blocks(TableView(batch.table), batch.peak_event), _TENSORS_SHOWN)
+    return ["  Largest tensors:", *(f"    {printable(str(row))}" for row in rows)] if rows else []
 
 
 def _categories(batch: TracedBatch) -> list[str]:

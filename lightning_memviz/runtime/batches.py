@@ -127,12 +127,12 @@ class Batches:
         if peak and stage and self._traces.is_far_below(peak):
             self._peaked_after.add(stage)
 
-    def end_in_failure(self, adapter: TrainingAdapter) -> FailedBatch | None:
+    def end_in_failure(self, adapter: TrainingAdapter, variables: list[Any]) -> FailedBatch | None:
         running, tracer, trace = self._running, self.tracer, None
         if not running:
             return None
         if tracer:
-            trace = self._stop_tracer(running, tracer, None, None, complete=False)
+            trace = self._stop_tracer(running, tracer, None, variables, complete=False)
             self._traces.keep(trace, tracer)
         self.drop()
         self._counter.read(adapter.device, lambda: self._describe(running, trace))

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.findings.leaks.detector import LeakDetector
+from lightning_memviz.findings.out_of_memory.error import failed_variables
 from lightning_memviz.findings.out_of_memory.observer import OutOfMemoryObserver
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
@@ -200,7 +201,9 @@ class Recorder:
         """If the run ran out of memory, print and save the post-mortem."""
         if not self._observer or not (evidence := self._observer.evidence(exception)):
             return False
-        finding = evidence.post_mortem(self._capture, self._batches.end_in_failure(adapter))
+        finding = evidence.post_mortem(
+            self._capture, self._batches.end_in_failure(adapter, failed_variables(exception))
+        )
         self._capture.findings.append(finding)
         text.show(f"\n{text.post_mortem(finding, self._capture.world_size)}", sys.stderr)
         self._archive.save_state(now=True)

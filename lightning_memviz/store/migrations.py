@@ -7,7 +7,7 @@ Document = dict[str, Any]
 
 
 def _from_version_1(document: Document) -> None:
-    document["setup"].update(expandable_segments=False, private_pool_bytes=0)
+    document["setup"].update(expandable_segments=False, private_pool_bytes=0, bucket_elements=0, trained_elements=0)
     for trace in document["traces"]:
         trace.update(block_tables=[_table_from_version_1(table) for table in trace["ledgers"]], warmup=False)
 

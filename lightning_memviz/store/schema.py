@@ -121,6 +121,8 @@ _SETUP = Record(
     fsdp_units=("fsdp_units", _TEXTS),
     expandable_segments=("expandable_segments", FLAG),
     private_pool_bytes=("private_pool_bytes", INTEGER),
+    bucket_elements=("bucket_elements", INTEGER),
+    trained_elements=("trained_elements", INTEGER),
 )
 CAPTURE = Record(
     Capture,

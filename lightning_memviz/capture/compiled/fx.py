@@ -18,7 +18,9 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
 _VARIABLE = re.compile(r"^(?:getattr\()*(?:L\['args'\]\[\d+\]|[LG]\['[^']*'\])|slice\([^)]*\)|\b_modules\b")
 
 
-def fx_plan(module: Any, running: str, weights: Sequence[Sequence[str]], names: Collection[str], forward: Plan | None) -> Plan:
+def fx_plan(
+    module: Any, running: str, weights: Sequence[Sequence[str]], names: Collection[str], forward: Plan | None
+) -> Plan:
     """
     Args:
         running: The layer that called the graph.

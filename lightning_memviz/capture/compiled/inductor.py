@@ -20,7 +20,12 @@ _WORD = re.compile(r"\w+")
 
 
 def inductor_plan(
-    graph_text: str, code: str, first_line: int, weights: Sequence[Sequence[str]], classes: Classes, forward: Plan | None
+    graph_text: str,
+    code: str,
+    first_line: int,
+    weights: Sequence[Sequence[str]],
+    classes: Classes,
+    forward: Plan | None,
 ) -> Plan:
     """
     Args:

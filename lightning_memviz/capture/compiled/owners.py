@@ -84,7 +84,9 @@ def values_of(graph: Graph, weights: Mapping[str, Sequence[str]], classes: Class
         if node.op in _VIEWS and node.inputs:  # its memory is that of its base
             values[node.name] = values.get(node.inputs[0], Value())
         elif node.name in before:
-            values[node.name] = Value(_between(node, before[node.name], after.get(node.name), classes), node.op, node.line)
+            values[node.name] = Value(
+                _between(node, before[node.name], after.get(node.name), classes), node.op, node.line
+            )
         else:
             values[node.name] = Value(None, node.op, node.line)
 
@@ -102,7 +104,9 @@ def values_of(graph: Graph, weights: Mapping[str, Sequence[str]], classes: Class
     return values
 
 
-def _weights_and_anchors(graph: Graph, weights: Mapping[str, Sequence[str]]) -> tuple[dict[str, Value], dict[str, _Anchor]]:
+def _weights_and_anchors(
+    graph: Graph, weights: Mapping[str, Sequence[str]]
+) -> tuple[dict[str, Value], dict[str, _Anchor]]:
     values = {name: Value(layers[0], is_weight=True) for name, layers in weights.items()}
     anchors: dict[str, _Anchor] = {}
     uses: Counter[str] = Counter()

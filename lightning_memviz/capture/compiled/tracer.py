@@ -44,7 +44,9 @@ class CompiledTracer:
     def regions_not_split(self) -> list[str]:
         """The compiled layers that ran, and whose activations all go to one row."""
         ran = {"", *(span.layer for span in self._calls.spans if type(span) is LayerCall)}
-        split = {outer for name in self._followed | {parent_of(name) for name in ran if name} for outer in lineage(name)}
+        split = {
+            outer for name in self._followed | {parent_of(name) for name in ran if name} for outer in lineage(name)
+        }
         unseen = [name for name in self._layers.compiled if name in ran and name not in split]
         return list(dict.fromkeys([*unseen, *sorted(self._missed)]))
 
@@ -66,7 +68,12 @@ class CompiledTracer:
     def _plan(self, frame: FrameType, call: GeneratedCall, running: str) -> Plan:
         forward = self._forwards[running_node_number()] if call.is_backward else None
         weights = () if forward else self._layers_of(call.arguments, running)
-        key = (call.graph_text or id(call.module), running, weights, forward and (forward.root, *forward.saved.values()))
+        key = (
+            call.graph_text or id(call.module),
+            running,
+            weights,
+            forward and (forward.root, *forward.saved.values()),
+        )
         plans = _plans.setdefault(frame.f_code, {})
         if key not in plans:
             if len(plans) >= _MAX_PLANS:
@@ -127,7 +134,9 @@ class _Run:
             for result, value in zip(results, self._plan.results, strict=True):
                 for tensor in dense_tensors(result):
                     storage = tensor.untyped_storage()  # a part of it tells only how many elements all of it has
-                    shape = tensor.shape if tensor.nbytes == storage.nbytes() else (storage.nbytes() // tensor.itemsize,)
+                    shape = (
+                        tensor.shape if tensor.nbytes == storage.nbytes() else (storage.nbytes() // tensor.itemsize,)
+                    )
                     origin = Origin(value.op, layout(shape, tensor.dtype), value.line or self._outer_line)
                     self._calls.origins.compiled_results.append(
                         CompiledResult(self._started, time, storage.data_ptr(), value.layer, origin)

@@ -133,7 +133,9 @@ class ScanResult:
                 self._unclaimed[device, address] = _Unclaimed(capacity - size, {_offset(tensor)}, padding_of)
             return size
         rest = self._unclaimed.get((device, address))
-        if rest is None or not rest.size or (not whole and _offset(tensor) in rest.claimed_offsets):
+        if rest is None or not rest.size:
+            return 0
+        if rest.padding_of is not None if whole else _offset(tensor) in rest.claimed_offsets:
             return 0
         size = min(size, rest.size)
         rest.size -= size
@@ -151,7 +153,9 @@ class ScanResult:
         for part in parts:
             if size := min(part.numel * width, left):
                 flat = layout((size // width,), tensor.dtype)
-                slices.append(StorageSlice(part.layer, category, part.name + suffix, size, part.full_numel * width, flat))
+                slices.append(
+                    StorageSlice(part.layer, category, part.name + suffix, size, part.full_numel * width, flat)
+                )
                 left -= size
         if left:
             slices.append(StorageSlice(unit, COMMUNICATION, PADDING, left))

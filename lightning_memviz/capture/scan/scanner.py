@@ -61,9 +61,9 @@ class TensorScanner:
         with without_overrides():
             shards = self._claim_communication(result)
             plain = self._plain_parameters(shards)
-            _claim_parameters(result, shards, plain)
+            self._claim_parameters(result, shards, plain)
             self._claim_buffers(result, on_kept)
-            _claim_gradients(result, shards, plain)
+            self._claim_gradients(result, shards, plain)
             self._claim_optimizers(result, shards, plain)
             _claim_all(result, batch, INPUTS)
             self._claim_kept(result, plain, on_kept, in_step=results is not None)
@@ -74,7 +74,7 @@ class TensorScanner:
         result = ScanResult(freed)
         with without_overrides():
             shards = self._claim_communication(result)
-            _claim_gradients(result, shards, self._plain_parameters(shards))
+            self._claim_gradients(result, shards, self._plain_parameters(shards))
             return result.finish()
 
     def inputs(self, arguments: Any, freed: FreedStorages) -> Storages:
@@ -120,12 +120,31 @@ class TensorScanner:
 
     def _optimizers(self) -> Iterator[Optimizer]:
         for optimizer in self.adapter.optimizers():
-            # ZeroRedundancyOptimizer keeps this rank's state in an optimizer of its own.
-            inner = vars(optimizer).get("optim")
+            # ZeroRedundancyOptimizer and DeepSpeed keep this rank's state in an optimizer of their own.
+            inner = vars(optimizer).get("optim" if isinstance(optimizer, Optimizer) else "optimizer")
             if isinstance(inner, Optimizer):
                 yield inner
             elif isinstance(getattr(optimizer, "defaults", None), dict):
                 yield optimizer
+
+    def _claim_parameters(self, result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
+        for strategy in self.strategies:
+            strategy.claim_parameters(result)
+        for shard in shards.values():
+            if shard.data is not None:
+                _claim_shard(result, shard.data, shard, PARAMETERS)
+        for parameter, layer, name in plain.values():
+            result.claim(parameter, layer, PARAMETERS, name)
+
+    def _claim_gradients(self, result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
+        for strategy in self.strategies:
+            strategy.claim_gradients(result)
+        for shard in shards.values():
+            for gradient in shard.gradients:
+                _claim_shard(result, gradient, shard, GRADIENTS)
+        for parameter, layer, name in plain.values():
+            if (type(parameter) is Parameter or _is_leaf(parameter)) and (grad := parameter.grad) is not None:
+                result.claim(grad, layer, GRADIENTS, name)
 
     def _claim_buffers(self, result: ScanResult, on_kept: OnKept | None) -> None:
         for layer, module in self.layers.modules:
@@ -208,23 +227,6 @@ def _could_be_fused(optimizer: Optimizer, device: torch.device) -> bool:
         each.is_floating_point() and (not each.is_leaf or each.grad is None or not each.grad.is_sparse)
         for each in parameters
     )
-
-
-def _claim_parameters(result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
-    for shard in shards.values():
-        if shard.data is not None:
-            _claim_shard(result, shard.data, shard, PARAMETERS)
-    for parameter, layer, name in plain.values():
-        result.claim(parameter, layer, PARAMETERS, name)
-
-
-def _claim_gradients(result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
-    for shard in shards.values():
-        for gradient in shard.gradients:
-            _claim_shard(result, gradient, shard, GRADIENTS)
-    for parameter, layer, name in plain.values():
-        if (type(parameter) is Parameter or _is_leaf(parameter)) and (grad := parameter.grad) is not None:
-            result.claim(grad, layer, GRADIENTS, name)
 
 
 def _claim_shard(result: ScanResult, tensor: Tensor, shard: Shard, category: int, suffix: str = "") -> None:

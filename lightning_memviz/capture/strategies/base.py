@@ -42,6 +42,12 @@ class Strategy:
     def claim_communication(self, result: ScanResult) -> None:
         """Name what the strategy holds for its own use. This comes before all other names."""
 
+    def claim_parameters(self, result: ScanResult) -> None:
+        """Name those that no ``Shard`` can describe."""
+
+    def claim_gradients(self, result: ScanResult) -> None:
+        """The same for gradients."""
+
     def shards(self) -> Iterator[Shard]:
         return iter(())
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_memviz.capture.frames import is_installed, variables
+from lightning_memviz.capture.frames import is_frameworks, is_installed, is_model_code, package_of, variables
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.scan.walker import node_of
+from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.events import FailedAllocation
 from lightning_memviz.model.labels import HOST, STEP_METHODS
 from lightning_memviz.model.units import parse_size
@@ -27,7 +28,6 @@ _DEVICE_MESSAGES = (
 )
 _REQUEST = re.compile(r"(?:(?:[Tt]ried|Unable) to allocate|Requested(?: size)? *:) (\d+(?:\.\d*)? (?:bytes|[KMGT]iB))")
 _DEVICE_INDEX = re.compile(r"\b(?:GPU|on device) (\d+)")
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_memviz")
 
 Stack = list[tuple[FrameType, int]]  # each frame with its line, the outermost first
 
@@ -77,7 +77,13 @@ def current_stack(training_thread: int) -> Stack:
     if training_thread != threading.get_ident():
         # No variable may hold our own frame: that cycle would keep the whole stack's tensors alive.
         stack += traceback.walk_stack(sys._current_frames()[training_thread])
-    return [(frame, line) for frame, line in reversed(stack) if _package_of(frame) != "lightning_memviz"]
+    return [(frame, line) for frame, line in reversed(stack) if package_of(frame) != "lightning_memviz"]
+
+
+def failed_variables(exception: BaseException | None) -> list[Any]:
+    cause = exception and out_of_memory_in(exception)
+    with without_overrides():
+        return local_values(stack_of(exception, cause)) if exception and cause else []
 
 
 def locate(failure: FailedAllocation, frames: Stack, layers: Layers) -> FailedAllocation:
@@ -87,7 +93,7 @@ def locate(failure: FailedAllocation, frames: Stack, layers: Layers) -> FailedAl
     # Under Lightning the LightningModule is on the stack in every phase, which says nothing of where backward was.
     if phase != "forward" and not layer:
         layer = None
-    return failure._replace(phase=phase, layer=layer, source=_source(frames))
+    return failure._replace(phase=phase, layer=layer, source=_source(frames), hook=_hook(frames))
 
 
 def local_values(frames: Stack) -> list[Any]:
@@ -95,7 +101,7 @@ def local_values(frames: Stack) -> list[Any]:
     values: list[Any] = []
     in_step = False  # the script's own variables, further out, count only if they have a graph
     for frame, _ in frames:
-        in_step |= _is_frameworks(frame)
+        in_step |= is_frameworks(frame)
         for value in variables(frame).values():
             if issubclass(type(value), torch.Tensor):
                 values += [value] if in_step or node_of(value) else []
@@ -104,12 +110,15 @@ def local_values(frames: Stack) -> list[Any]:
     return values
 
 
-def _is_frameworks(frame: FrameType) -> bool:
-    return _package_of(frame) in _FRAMEWORKS
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+def _hook(frames: Stack) -> str:
+    """The innermost hook of Lightning's: a step, an ``on_`` method, or any method of the user's that Lightning called."""
+    for frame, _ in reversed(frames):
+        name = frame.f_code.co_name
+        is_overridden = is_model_code(frame) and frame.f_back is not None and "lightning" in package_of(frame.f_back)
+        if name in STEP_METHODS or name.startswith("on_") or is_overridden:
+            if (owner := variables(frame).get("self")) is not None:
+                return f"{type(owner).__name__}.{name}"
+    return ""
 
 
 def _phase(frames: list[FrameType], in_module: bool) -> str:
@@ -130,7 +139,7 @@ def _source(frames: Stack) -> str:
     candidates = [
         _Line(frame.f_code.co_filename, line)
         for frame, line in (*reversed(frames), *_callers(frames))
-        if not _is_frameworks(frame)
+        if not is_frameworks(frame)
     ]
     for file, line in sorted(candidates, key=lambda candidate: is_installed(candidate.file)):
         return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")

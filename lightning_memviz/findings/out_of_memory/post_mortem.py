@@ -44,8 +44,9 @@ class Evidence(NamedTuple):
         lines = [
             f"Out of memory on {failure.device}{layer} during {failure.phase}{asked}.",
             _which_batch(batch) if batch else "",
+            failure.hook and f"The hook {failure.hook} was running.",
             failure.source and f"At {failure.source}",
-            *(held.describe() if held.rows else []),
+            *(held.describe() if held.blocks else []),
             _last_trace(capture),
             self._fragmentation(),
         ]

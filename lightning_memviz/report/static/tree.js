@@ -11,7 +11,7 @@ function layersOf(view) {
   for (let i = 0; i < view.nodes.length; i += 2) {
     const parent = nodes[view.nodes[i]], word = view.nodes[i + 1];
     const name = word < 0 ? `(${count(-word, "smaller layer")})` : DATA.words[word];
-    const node = { name, parent, path: parent?.parent ? `${parent.path}.${name}` : name, children: [], rows: [], peak: zeros(), max: zeros() };
+    const node = { name, parent, path: parent?.parent ? `${parent.path}.${name}` : name, children: [], rows: [], tensors: [], peak: zeros(), max: zeros() };
     parent?.children.push(node);
     nodes.push(node);
   }
@@ -23,6 +23,7 @@ function layersOf(view) {
       node.max[category] += max;
     }
   }
+  for (const tensor of tensorsOf(view)) nodes[tensor.node]?.tensors.push(tensor);
   for (const index of view.compiled) nodes[index].compiled = true;
   return (view.layers = nodes[0]);
 }
@@ -30,7 +31,7 @@ function layersOf(view) {
 // A bare number says little: "blocks.3" rather than "3".
 const shortName = (layer) => (/^\d+$/.test(layer.name) && layer.parent.parent ? `${layer.parent.name}.${layer.name}` : layer.name);
 
-// A branch is what gets drawn: { name, title, sizes (by category), value, category, open() }.
+// A branch is what gets drawn: { name, title, sizes (by category), value, category, tensors(), open() }.
 function branchOf(layer, only, moment, name = shortName(layer)) {
   const pick = (sizes) => sizes.map((bytes, i) => (only === null || i === only ? bytes : 0));
   const own = layer.rows.filter((row) => row[moment] && (only === null || row.category === only));
@@ -41,19 +42,23 @@ function branchOf(layer, only, moment, name = shortName(layer)) {
 
   const leaf = (label, rows, category) => {
     const sizes = LEGEND.map((_, i) => sum(rows.filter((row) => row.category === i).map((row) => row[moment])));
-    return { name: label, title: `${title} · ${label}`, sizes, value: sum(sizes), category, open: () => [] };
+    const tensors = () => layer.tensors.filter((each) => rows.some((row) => row.category === each.category && row.tensor === each.name));
+    const open = () => (moment === "peak" && tensors().length ? tensorBranches(tensors(), sizes, title, "(others)") : []);
+    return { name: label, title: `${title} · ${label}`, sizes, value: sum(sizes), category, tensors, open };
   };
   const ownBranches = () => {
     if (only === null) {
       const present = [...new Set(own.map((row) => row.category))];
       return present.map((i) => leaf(LEGEND[i].name, own.filter((row) => row.category === i), i));
     }
-    if (!inner.length && own.length === 1 && !own[0].tensor) return [];
+    if (!inner.length && own.length === 1 && !own[0].tensor) return leaf("", own, only).open();
     return own.map((row) => leaf(row.tensor || (layer.parent ? "(own)" : "(top level)"), [row], only));
   };
   const sizes = pick(layer[moment]);
   const open = () => [...inner.map((child) => branchOf(child, only, moment)), ...ownBranches()];
-  return { name, title: title + (layer.compiled ? " (compiled)" : ""), sizes, value: sum(sizes), category: only, open };
+  const within = (node) => [...node.tensors, ...node.children.flatMap(within)];
+  const tensors = () => within(layer).filter((each) => only === null || each.category === only);
+  return { name, title: title + (layer.compiled ? " (compiled)" : ""), sizes, value: sum(sizes), category: only, tensors, open };
 }
 
 // Below a root with a single child, start at that child's children.
@@ -65,8 +70,13 @@ function opened(branch) {
 
 function rootBranch(view) {
   const layers = layersOf(view), { show, group, moment } = treeState;
-  const whole = (only, name) => ({ ...branchOf(layers, only, moment), name, title: name });
-  if (show !== "all") return whole(LEGEND.findIndex((entry) => entry.name === show), show);
+  const whole = (only, name) => {
+    const tensors = () => tensorsOf(view).filter((each) => only === null || each.category === only);
+    return { ...branchOf(layers, only, moment), name, title: name, tensors };
+  };
+  const chosen = show === "all" ? null : LEGEND.findIndex((entry) => entry.name === show);
+  if (group === "line") return { ...whole(chosen, chosen === null ? "All" : show), open: () => lineBranches(view, chosen) };
+  if (chosen !== null) return whole(chosen, show);
   if (group === "layer") return whole(null, "All");
   return { ...whole(null, "All"), open: () => LEGEND.map((entry, i) => whole(i, entry.name)).filter((branch) => branch.value) };
 }
@@ -82,15 +92,19 @@ function visibleChildren(branch, whole) {
   const sizes = LEGEND.map((_, i) => sum(rest.map((child) => child.sizes[i])));
   const name = `${rest.length.toLocaleString("en-US")} more`;
   const title = `${count(rest.length, "smaller part")} of ${branch.title}`;
-  return [...shown, { name, title, sizes, value: sum(sizes), category: branch.category, remainder: true, open: () => rest }];
+  return [...shown, { name, title, sizes, value: sum(sizes), category: branch.category, remainder: true, tensors: () => rest.flatMap((child) => child.tensors()), open: () => rest }];
 }
 
 function drawTree(view) {
   if (view.peak_bytes === null) treeState.moment = "max";
+  // Lines are known only at the peak. With one category shown, the first two groupings are the same.
+  const hasLines = treeState.moment === "peak" && tensorsOf(view).some((each) => each.source);
+  if (treeState.group === "line" && !hasLines) treeState.group = "category";
+  const isUseless = (value) => (value === "line" ? !hasLines : treeState.show !== "all" && treeState.group !== "line");
   for (const key of ["show", "group", "moment"]) {
     for (const button of byId(key).children) {
       button.setAttribute("aria-pressed", button.value === treeState[key]);
-      button.disabled = (key === "group" && treeState.show !== "all") || (button.value === "peak" && view.peak_bytes === null);
+      button.disabled = (key === "group" && isUseless(button.value)) || (button.value === "peak" && view.peak_bytes === null);
     }
   }
   const trail = [rootBranch(view), ...treeState.path];
@@ -106,7 +120,8 @@ function drawTree(view) {
   byId("tree-hint").textContent = `${treeState.moment === "peak"
     ? "Area is bytes held at the moment of the peak."
     : "Area is the most that each row held at any moment, so the parts add up to more than was ever held at once."
-  }${root.category === null && treeState.group === "layer" ? " A layer is tinted by its largest category." : ""} Click a part to go into it. “(top level)” is code outside any submodule, such as the loss.`;
+  }${root.category === null && treeState.group !== "category" ? ` A ${treeState.group} is tinted by its largest category.` : ""} Click a part to go into it, down to its tensors. “(top level)” is code outside any submodule, such as the loss.`;
+  drawTensors(root);
   byId("tree-charts").hidden = !root.value;
   byId("tree-empty").hidden = !!root.value;
   if (!root.value) {
@@ -135,7 +150,9 @@ function drawTree(view) {
   const tooltip = {
     formatter: ({ data }) => {
       const { branch } = drawn[data?.index] || { branch: root };
-      return tip(branch.title, `${size(branch.value)}, ${share(branch.value, trail[0].value)} of ${trail[0].name}`, categoryRows(branch.sizes));
+      const box = tip(branch.title, `${size(branch.value)}, ${share(branch.value, trail[0].value)} of ${trail[0].name}`, categoryRows(branch.sizes));
+      if (branch.line) box.append(el("code", {}, branch.line));
+      return box;
     },
   };
   const onClick = ({ data }) => {
@@ -191,14 +208,14 @@ function drawTreemap(items, tooltip, onClick) {
   const convert = (item, depth) => {
     const pixels = item.branch.value * area;
     const nested = item.children.length > 1 && depth < 3 && pixels > 9000;
-    const color = inkOn(item.colour);
+    const color = inkOn(item.colour), line = item.branch.line ?? "";
     return {
       index: item.index,
       name: item.branch.name,
       value: item.branch.value,
       itemStyle: nested ? { borderColor: item.colour, borderWidth: 2, gapWidth: 1 } : { color: item.colour, borderColor: themed("card"), borderWidth: 0.5 },
-      label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ name, value }) => (pixels > 4000 ? `${name}\n${size(value)}` : name) },
-      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => (pixels > 16000 ? `${name}  ${size(value)}` : name) },
+      label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ name, value }) => (pixels > 4000 ? `${name}\n${size(value)}\n${line}`.trimEnd() : name) },
+      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => (pixels > 16000 ? `${name}  ${size(value)}  ${line}` : name) },
       children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,
     };
   };
