@@ -37,6 +37,14 @@ def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def device(request):
+    """For the tests that both suites run: CUDA in a file with that mark, and else the CPU."""
+    import torch
+
+    return torch.device("cuda:0" if request.node.get_closest_marker("cuda") else "cpu")
+
+
 @pytest.fixture
 def lenient(monkeypatch):
     """The guard as users have it."""

@@ -135,3 +135,17 @@ HOSTILE_NAMES = [
 
 def hostile_model():
     return Lit(nn.Sequential(OrderedDict((name, nn.Linear(32, 32)) for name in HOSTILE_NAMES)))
+
+
+HOSTILE_CODE = "</script><img src=x onerror='pwned=1'> {b} \x1b[31m"
+
+
+def hostile_source(folder):
+    """A file with a linear `Net`. Its name and its last line would do harm if they were not kept as text."""
+    path = folder / "\x1b[31m<img src=x onerror='pwned=1'>.py"
+    path.write_text(f"""import torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).exp()  # {HOSTILE_CODE}
+""")
+    return path

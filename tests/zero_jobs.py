@@ -49,6 +49,15 @@ class Fingerprint(Callback):
         self.value = hashlib.sha256(b"".join(each.numpy().tobytes() for each in local)).hexdigest()
 
 
+def never_overflow():
+    """A fake for the stand-in, whose values are leftovers. The ranks would not agree on which steps to skip."""
+    from deepspeed.runtime.zero import stage3, stage_1_and_2
+
+    stage_1_and_2.DeepSpeedZeroOptimizer.has_overflow = lambda *args, **kwargs: False
+    stage3.DeepSpeedZeroOptimizer_Stage3.has_overflow = lambda *args, **kwargs: False
+    stage_1_and_2.is_invalid_grad_norm = stage3.is_invalid_grad_norm = lambda norm: False
+
+
 def run(callbacks, stage, bucket=BUCKET, precision="32-true"):
     torch.manual_seed(0)
     strategy = Strategy(stage=stage, reduce_bucket_size=bucket, parallel_devices=DEVICES, logging_batch_size_per_gpu=8)
@@ -67,10 +76,13 @@ if __name__ == "__main__":
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
     if ON_CUDA:
+        from cuda_helpers import STANDIN
         from cuda_helpers import Counters as Truth
         from cuda_ranks import DEVICES, start_process_group
 
         start_process_group()
+        if STANDIN:
+            never_overflow()
     else:
         from oracle import Oracle as Truth
 

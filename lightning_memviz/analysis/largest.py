@@ -57,9 +57,8 @@ def largest_tensors(blocks: Iterable[HeldBlock], count: int) -> list[LikeTensors
             if shape or source:
                 groups[dtype, shape, source][op].append(block)
         elif shape:
-            groups[dtype, shape, ""][joined(block.layer, block.tensor) if block.category == RETAINED else ""].append(
-                block
-            )
+            attribute = joined(block.layer, block.tensor) if block.category == RETAINED else ""
+            groups[dtype, shape, ""][attribute].append(block)
 
     found = []
     for (dtype, shape, source), by_op in groups.items():

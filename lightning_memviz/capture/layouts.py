@@ -19,6 +19,13 @@ def layout(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
     return Layout(tuple(shape), str(dtype).removeprefix("torch."), math.prod(shape) * dtype.itemsize)
 
 
+def layout_of_storage(tensor: Tensor) -> Layout:
+    """A view of only a part of its storage tells just how many elements all of it has."""
+    shape = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+    return layout(shape if math.prod(shape) == elements else (elements,), tensor.dtype)
+
+
 def dense_tensors(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
     """Those with an address and a shape, in a tensor of any kind or a plain container. Turn off overrides first."""
     kind = type(value)

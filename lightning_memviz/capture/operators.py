@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
-from lightning_memviz.capture.layouts import dense_tensors, layout
+from lightning_memviz.capture.layouts import dense_tensors, layout, layout_of_storage
 from lightning_memviz.capture.lines import LineLog
 from lightning_memviz.capture.torch_private.autograd import accumulates_gradient, results_of, saved_by, sequence_nr_of
 from lightning_memviz.capture.torch_private.modules import child_modules
@@ -71,9 +71,15 @@ class OperatorReader:
             self.note_tensors(dense_tensors(result), maker)
 
     def note_tensors(self, tensors: Iterable[Tensor], call: ForwardCall | None = None) -> list[Layout]:
-        seen = [SeenTensor(now(), each.data_ptr(), layout(each.shape, each.dtype), call) for each in tensors]
-        self._origins.seen += seen
-        return [each.layout for each in seen]
+        layouts = []
+        for each in tensors:
+            layouts.append(own := layout(each.shape, each.dtype))
+            if each.is_contiguous():
+                self._origins.seen.append(SeenTensor(now(), each.data_ptr(), own, call))
+            else:
+                address = each.untyped_storage().data_ptr()
+                self._origins.seen.append(SeenTensor(now(), address, layout_of_storage(each), call))
+        return layouts
 
 
 @functools.lru_cache(maxsize=1024)

@@ -27,7 +27,7 @@ def is_within(layer: str, outer: str) -> bool:
 
 def common_parent(layers: Iterable[str]) -> str:
     """The innermost layer that is or holds each of them."""
-    return ".".join(os.path.commonprefix([layer.split(".") for layer in layers]))
+    return ".".join(os.path.commonprefix([layer.split(".") for layer in layers]))  # noqa: RUF071 - by parts
 
 
 def patterns(layers: Sequence[str], parameter_bytes: Sequence[int]) -> list[str]:

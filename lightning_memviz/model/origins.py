@@ -63,7 +63,7 @@ class Origin(NamedTuple):
 
 @dataclass(slots=True)
 class CompiledResult:
-    """A result of a compiled graph that ran from ``start`` to ``end``. Its block may have served other tensors first."""
+    """A result of a compiled graph that ran from ``start`` to ``end``. Its block may have held other tensors first."""
 
     start: int
     end: int

@@ -17,6 +17,7 @@ from lightning_memviz.model.origins import NOWHERE, Layout, Line, Origin, Place,
 from lightning_memviz.replay.draft import Draft
 
 _OPTIMIZER_STEP = "optimizer_step"
+_MAX_SEMAPHORES = 4096  # in bytes
 
 
 class _Candidate(NamedTuple):
@@ -91,7 +92,7 @@ class _Matcher:
         if seen_layout:
             candidates = [each for each in candidates if each.layout.dtype == seen_layout.dtype]
         if not candidates:
-            return Origin(op or seen_op, seen_layout, line)
+            return Origin(op or seen_op, seen_layout or self._as_raw_bytes(block), line)
         alike = self._alike[self._key_of(block)]
         position = bisect_left(alike, block)
         if operator:  # its candidates are in the order of their likelihood
@@ -99,6 +100,19 @@ class _Matcher:
         if len(alike) == len(candidates) or (op == _OPTIMIZER_STEP and not len(alike) % len(candidates)):
             return Origin(*candidates[position * len(candidates) // len(alike)], line)
         return _what_they_share(candidates, seen_layout, line)
+
+    def _as_raw_bytes(self, block: int) -> Layout | None:
+        """The scratch of a CUDA reduction is no tensor. Its semaphores come right after it, and go right before it."""
+        blocks, size = self._draft.blocks, self._sizes[block]
+        start, following = blocks.allocated_at[block], block + 1
+        is_scratch = (
+            self._draft.is_exact
+            and following < len(self._sizes)
+            and (blocks.allocated_at[following], blocks.freed_at[following]) == (start + 1, start + 2)
+            and blocks.freed_at[block] == start + 3
+            and self._sizes[following] <= _MAX_SEMAPHORES
+        )
+        return Layout((size,), "uint8", size) if is_scratch else None
 
     def _results_at(self, block: int, line: Line | None, size: int) -> list[_Candidate]:
         """What a checkpointed function computes again outside any module is counted to a layer further in."""

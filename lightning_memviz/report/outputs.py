@@ -44,7 +44,8 @@ class Outputs:
         if len(self._in_csv) < len(self.job.batches):
             log += (
                 f"\nlayers.csv, allocations.csv and timeline.csv hold {len(self._in_csv):,} of the "
-                f"{len(self.job.batches):,} traced batches, the worst ranks' first. lightning_memviz.load() gives them all.\n"
+                f"{len(self.job.batches):,} traced batches, the worst ranks' first. "
+                "lightning_memviz.load() gives them all.\n"
             )
         files = {REPORT: self.page, LOG: log}
         for name, table in self.tables.items():

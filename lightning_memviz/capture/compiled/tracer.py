@@ -14,7 +14,7 @@ from lightning_memviz.capture.compiled.owners import Classes
 from lightning_memviz.capture.compiled.plan import Plan
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layers import Layers
-from lightning_memviz.capture.layouts import dense_tensors, layout
+from lightning_memviz.capture.layouts import dense_tensors, layout_of_storage
 from lightning_memviz.capture.lines import CAN_TRACE_LINES, TraceFunction
 from lightning_memviz.capture.torch_private.autograd import running_node_number, sequence_probe
 from lightning_memviz.capture.torch_private.generated import GeneratedCall, generated_call
@@ -133,13 +133,9 @@ class _Run:
         with without_overrides():
             for result, value in zip(results, self._plan.results, strict=True):
                 for tensor in dense_tensors(result):
-                    storage = tensor.untyped_storage()  # a part of it tells only how many elements all of it has
-                    shape = (
-                        tensor.shape if tensor.nbytes == storage.nbytes() else (storage.nbytes() // tensor.itemsize,)
-                    )
-                    origin = Origin(value.op, layout(shape, tensor.dtype), value.line or self._outer_line)
+                    origin = Origin(value.op, layout_of_storage(tensor), value.line or self._outer_line)
                     self._calls.origins.compiled_results.append(
-                        CompiledResult(self._started, time, storage.data_ptr(), value.layer, origin)
+                        CompiledResult(self._started, time, tensor.untyped_storage().data_ptr(), value.layer, origin)
                     )
 
 

@@ -98,10 +98,9 @@ class Zero:
         for parameter in (each for group in self.groups() for each in group.parameters) if by_id else ():
             if (gradient := by_id.get(vars(parameter)["ds_id"])) is not None:
                 yield parameter, gradient
+        accumulated = self._state.get("all_grad_tensors", {})
         for index, parameters in enumerate(self._state.get("params_in_partition", ())):
-            gradients = self._state["averaged_gradients"].get(index) or self._state.get("all_grad_tensors", {}).get(
-                index
-            )
+            gradients = self._state["averaged_gradients"].get(index) or accumulated.get(index)
             yield from zip(parameters, (each for each in gradients or () if not _is_padding(each)), strict=False)
 
 

@@ -111,13 +111,13 @@ def local_values(frames: Stack) -> list[Any]:
 
 
 def _hook(frames: Stack) -> str:
-    """The innermost hook of Lightning's: a step, an ``on_`` method, or any method of the user's that Lightning called."""
+    """The innermost hook of Lightning's: a step, an ``on_`` method, or a user's method that Lightning called."""
     for frame, _ in reversed(frames):
         name = frame.f_code.co_name
         is_overridden = is_model_code(frame) and frame.f_back is not None and "lightning" in package_of(frame.f_back)
-        if name in STEP_METHODS or name.startswith("on_") or is_overridden:
-            if (owner := variables(frame).get("self")) is not None:
-                return f"{type(owner).__name__}.{name}"
+        is_hook = name in STEP_METHODS or name.startswith("on_") or is_overridden
+        if is_hook and (owner := variables(frame).get("self")) is not None:
+            return f"{type(owner).__name__}.{name}"
     return ""
 
 
@@ -129,6 +129,8 @@ def _phase(frames: list[FrameType], in_module: bool) -> str:
     for module, function in reversed(calls):
         if function in STEP_METHODS or (function == "forward" and in_module):
             return "forward"
+        if function in ("on_before_backward", "on_after_backward"):
+            return "backward"
         if module.startswith("torch.optim") or function in ("optimizer_step", "clip_gradients"):
             return "optimizer"
     return "other"
