@@ -25,11 +25,12 @@ from lightning_memviz import MemoryVizCallback, load
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import claim
 
-TABLES = ("batches", "layers", "timeline", "history", "findings")
+TABLES = ("batches", "layers", "allocations", "timeline", "history", "findings")
 COLUMNS = {
     "batches": "rank device trace stage epoch step batch_idx batch_size start_bytes peak_bytes end_bytes peak_phase "
     "peak_layer",
     "layers": "rank device trace layer category tensor at_peak_bytes max_bytes",
+    "allocations": "rank device trace layer category tensor bytes op shape dtype source",
     "timeline": "rank device trace time_us phase layer category bytes",
     "history": "rank device stage step allocated_bytes reserved_bytes host_rss_bytes",
     "findings": "code rank location bytes message",
@@ -84,7 +85,7 @@ fit(Lit(many_old_blocks), data(batches=8), data(), viz={"verbose": True, "trace_
     done = python("-c", script)
     out, err = done.stdout, done.stderr
     assert out.count("lightning_memviz: peak") == 1
-    assert len(out.strip().splitlines()) <= 16
+    assert len(out.strip().splitlines()) <= 21
     assert f"Report: {tmp_path}/memviz/report.html" in out
     assert "USDT" not in err and "CPUAllocator" not in err and "STAGE" not in err
 

@@ -197,7 +197,7 @@ class Manual(Lit):
         (lambda counter: torch.compile(Manual(), backend=counter), {""}),
     ],
 )
-def test_compiled_code_is_not_compiled_again(make, marked):
+def test_compiled_code_is_not_compiled_again(make, marked, recwarn):
     def graphs(*callbacks):
         torch.compiler.reset()
         counter = CompileCounter()
@@ -207,7 +207,9 @@ def test_compiled_code_is_not_compiled_again(make, marked):
     callback = MemoryVizCallback(verbose=False, trace_every_n_steps=5)
     assert graphs(callback) == graphs() > 0
     rows = callback.profile.layers.query("category == 'activations'")
-    assert set(rows[rows.compiled].layer) == marked
+    inside = [any(not name or f"{layer}.".startswith(f"{name}.") for name in marked) for layer in rows.layer]
+    assert list(rows.compiled) == inside and any(inside)
+    assert not [each for each in recwarn if "lightning_memviz" in str(each.message)]
 
 
 def test_a_compiled_function_that_calls_modules_is_compiled_once():

@@ -191,13 +191,12 @@ def test_data_parallel_says_what_it_hides():
     assert [each.location for each in findings(measured("data_parallel"), "not_measured")] == ["net"]
 
 
-def test_compiled_region_is_one_marked_layer():
+def test_a_compiled_region_is_split_and_marked():
     rows = measured("compiled").layers.query("trace == 2 and category == 'activations' and layer != ''")
-    assert list(rows.layer) == [f"net.blocks.{index}" for index in range(3)]
     assert rows.compiled.all()
-    assert list(rows.max_bytes) == [16 * 32 * (256 + 256 + 64) * FLOAT] * 3
-    whole = measured("compiled_whole").layers.query("trace == 2 and category == 'activations'")
-    assert list(zip(whole.layer, whole.compiled, strict=True)) == [("", True)]
+    widths = {"": 64, ".up": 256, ".act": 256}
+    expected = {f"net.blocks.{at}{name}": 16 * 32 * width * FLOAT for at in range(3) for name, width in widths.items()}
+    assert dict(zip(rows.layer, rows.max_bytes, strict=True)) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pdb
 import pstats
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -166,3 +167,18 @@ except SystemExit:
     print(no_trace_of_us())
 """
     assert python("-c", script).stdout.split()[-1] == "True"
+
+
+def test_a_long_autograd_function_gets_no_warning_from_our_profiler(recwarn):
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            for _ in range(6):
+                time.sleep(0.1)
+                x = x + 1
+            return x
+
+    model = Lit()
+    model.loss = lambda batch: model.net(Slow.apply(batch[0])).sum()
+    assert fit(model, data(batches=1)).profile.peak_bytes > 0
+    assert not [each for each in recwarn if "kineto" in str(each.message)]

@@ -8,9 +8,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_memviz.analysis.comparison import Comparison
-from lightning_memviz.model.blocks import Ints, widen
+from lightning_memviz.model.blocks import Ints, Mask, widen
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import CATEGORIES, PHASES
+from lightning_memviz.model.names import lineage
 from lightning_memviz.model.run import Finding
 from lightning_memviz.model.view import TableView
 
@@ -123,10 +124,16 @@ def layers_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
                 rows.held if table.measured else np.full(len(layer), -1),
                 rows.most,
                 np.where((unsharded := view.blocks.unsharded_size[rows.block]) > 0, unsharded, -1),
-                np.isin(layer, [table.layers.index(name) for name in batch.trace.compiled if name in table.layers]),
+                _in_compiled_region(table.layers, batch.trace.compiled)[layer],
             ],
         )
     return gathered.frame(nullable=("at_peak_bytes", "unsharded_bytes"), flags=("compiled",))
+
+
+def _in_compiled_region(layers: Sequence[str], regions: Sequence[str]) -> Mask:
+    if not (names := set(regions)):
+        return np.zeros(len(layers), dtype=bool)
+    return np.array([not names.isdisjoint(lineage(layer)) for layer in layers])
 
 
 def allocations_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:

@@ -65,7 +65,7 @@ class LineLog:
         if not self.follows_lines or (is_in_backward() and not torch.is_grad_enabled()):
             return None
         self._outer_places.append(self.place)
-        return self._on_event
+        return self.on_event
 
     def adopt_running_frames(self) -> None:
         """Python tells only of the frames that begin from now on. A plain loop's own frame is older."""
@@ -74,20 +74,20 @@ class LineLog:
             if frame.f_trace is None:
                 self._outer_places.append(self.place)
                 self.place = (frame.f_code.co_filename, frame.f_lineno), None
-                frame.f_trace = self._on_event
+                frame.f_trace = self.on_event
         self.move(now(), self._sequence_nr(), self.place)
 
     def close(self) -> Places:
         """Hand over the log, and leave the calling thread's frames as they were."""
         self.follows_lines = False
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if frame.f_trace == self._on_event:
+            if frame.f_trace == self.on_event:
                 frame.f_trace = None
         log, self.log = self.log, Places()
         self._times, self._places, self._numbers, self._outer_places = [], [], [], []
         return log
 
-    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+    def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         if not self.follows_lines:
             frame.f_trace = None
         elif event == "line":
@@ -104,5 +104,5 @@ class LineLog:
             self.leave(now(), self._sequence_nr())
 
 
-for _function in (LineLog.move, LineLog.enter, LineLog.leave, LineLog.on_call, LineLog._on_event, is_in_backward):
+for _function in (LineLog.move, LineLog.enter, LineLog.leave, LineLog.on_call, LineLog.on_event, is_in_backward):
     hide_from_dynamo(_function)

@@ -13,6 +13,7 @@ from lightning_memviz.capture.sources.base import EventSource, NotRecorded, priv
 from lightning_memviz.capture.torch_private.profiler import (
     PREPARE_PROFILER,
     cpp_log_level,
+    hide_warning_of_stopping,
     profiler_is_recording,
     python_profiler_is_recording,
     read_host_events,
@@ -57,6 +58,7 @@ class CpuProfiler(EventSource):
     @override
     def check(self, expected_events: int) -> None:
         """torch needs far more memory for an event than we do, and cannot count them. So the session starts anew."""
+        hide_warning_of_stopping()
         self.stop()
         self._raise_if_lost(expected_events)
         self.start()

@@ -35,6 +35,8 @@ def never_compiled(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it would warn of the cache
+            return torch.compiler.disable(function)(*args, **kwargs)
         return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call  # type: ignore[return-value]

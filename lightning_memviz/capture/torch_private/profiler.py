@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_memviz.capture.torch_private import C, Functions
 from lightning_memviz.model.events import DeviceEvents, Event
 
 PREPARE_PROFILER = Functions(("torch.autograd.profiler",), ("_prepare_trace",))
+_NO_COPY_IN_KINETO = r"Failed to recover relationship between all profiler and kineto events: \d+ vs\. 0 "
 
 
 def start_profiler() -> None:
@@ -38,6 +40,12 @@ def start_profiler() -> None:
 
 def stop_profiler() -> Any:
     return C._autograd._disable_profiler()
+
+
+def hide_warning_of_stopping() -> None:
+    """Inside an autograd function, torch's C++ warnings become Python's. A new filter resets those shown once."""
+    if not any(getattr(message, "pattern", None) == _NO_COPY_IN_KINETO for _, message, *_ in warnings.filters):
+        warnings.filterwarnings("ignore", _NO_COPY_IN_KINETO)
 
 
 def profiler_is_recording() -> bool:
