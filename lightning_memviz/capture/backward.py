@@ -7,11 +7,13 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice, pairwise
+from threading import get_ident
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_memviz.capture.calls import CallTracer, OnReturn
 from lightning_memviz.capture.clock import now
+from lightning_memviz.capture.collector import collector_paused
 from lightning_memviz.capture.layouts import dense_tensors
 from lightning_memviz.capture.operators import Edges, OperatorReader
 from lightning_memviz.capture.scan.walker import node_of
@@ -25,7 +27,7 @@ from lightning_memviz.capture.torch_private.autograd import (
     sequence_nr_of,
     sequence_probe,
 )
-from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
+from lightning_memviz.capture.torch_private.dynamo import hide_from_dynamo, outside_dynamo
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.events import BackwardNode
 from lightning_memviz.model.origins import Place
@@ -33,10 +35,8 @@ from lightning_memviz.model.origins import Place
 _MADE_BY = "lightning_memviz.made_by"
 
 
-class _NodeStart(NamedTuple):
-    time: int
-    number: int  # the sequence number that tells the node's layer
-    next_number: int  # the one that this thread would give to a new node
+# The time, the sequence number that tells the node's layer, and the one that its thread would give to a new node.
+_NodeStart = tuple[int, int, int]
 
 
 class BackwardTracer:
@@ -54,20 +54,25 @@ class BackwardTracer:
     def read_graph_of(self, values: Any) -> None:
         """For a forward that failed, and so has no backward."""
         with without_overrides():
-            tensors = list(dense_tensors(values))
+            tensors = dense_tensors(values)
             nodes = _graph(map(node_of, tensors))
             self._operators.note_tensors(tensors)
         if len(nodes) < MAX_VISITED_NODES:
             self._operators.read(nodes, self._calls.line_log(), self._number_of)
 
+    @collector_paused()
     def _before_backward(self, frame: FrameType) -> OnReturn | None:
-        began, starts = now(), []
-        trace_this_thread, line_log, sequence_nr = self._calls.trace_this_thread, self._calls.line_log, sequence_probe()
+        began, line_log, sequence_nr = now(), self._calls.line_log, sequence_probe()
+        starts: list[_NodeStart] = []
+        trace_this_thread, logs = outside_dynamo(self._calls.trace_this_thread), {}
 
         def before_node(number: int, place: Place, gradients: Any) -> None:
-            starts.append(start := _NodeStart(now(), number, sequence_nr()))
-            line_log().move(start.time, start.next_number, place)
-            trace_this_thread()
+            """It runs traced, where each call of a Python function is slow."""
+            time, next_number = now(), sequence_nr()
+            starts.append((time, number, next_number))
+            if (thread := get_ident()) not in logs:
+                logs[thread] = trace_this_thread()
+            logs[thread].move(time, next_number, place)
 
         # Compiled autograd would take the hooks into its graph.
         nodes = {} if compiles_backward() else _graph(backward_roots(frame))
@@ -77,19 +82,19 @@ class BackwardTracer:
             self.met_a_large_graph = True
         if not self._may_trace(count):
             return None
-        hook = outside_dynamo(before_node)
-        # A node that only accumulates a gradient has no place and no hook. It runs right after the one that feeds it.
+        hide_from_dynamo(before_node)
         places = self._operators.read(nodes, line_log(), self._number_of)
-        handles = [node.register_prehook(partial(hook, self._number_of(node), place)) for node, place in places.items()]
+        handles = [node.register_prehook(partial(before_node, number, place)) for node, number, place in places]
         line_log().enter(now(), sequence_nr())
 
+        @collector_paused()
         def after_backward(frame: FrameType, results: Any) -> None:
             line_log().leave(ended := now(), sequence_nr())
             for handle in handles:
                 handle.remove()
             # A node lasts until the next one starts. The first is taken from the call, to cover its tensor's hooks.
-            numbers: list[int | None] = [start.number for start in starts] or [None]
-            times = [began, *(start.time for start in starts[1:]), ended]
+            numbers: list[int | None] = [number for _, number, _ in starts] or [None]
+            times = [began, *(time for time, _, _ in starts[1:]), ended]
             for number, (start, end) in zip(numbers, pairwise(times), strict=True):
                 self._calls.add(BackwardNode(start, end, number))
             if starts and backward_creates_graph(frame):
@@ -108,10 +113,10 @@ class BackwardTracer:
         with without_overrides():
             gradients = [*results, *(node.variable.grad for node in old if accumulates_gradient(node))]
             roots = [gradient.grad_fn for gradient in gradients if gradient is not None]
-        next_numbers = [start.next_number for start in starts]
+        _, numbers, next_numbers = zip(*starts, strict=True)
         for node in _graph(roots, stop_at=old):
             if maker := bisect_right(next_numbers, sequence_nr_of(node)):
-                node.metadata[_MADE_BY] = starts[maker - 1].number
+                node.metadata[_MADE_BY] = numbers[maker - 1]
 
 
 def _graph(roots: Iterable[Any], stop_at: Iterable[Any] = ()) -> Edges:

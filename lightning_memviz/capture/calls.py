@@ -142,10 +142,11 @@ class CallTracer:
         else:
             self.was_displaced = True
 
-    def trace_this_thread(self) -> None:
+    def trace_this_thread(self) -> LineLog:
         """For autograd's device threads. Their trace function removes itself at its first call after ``stop``."""
         if sys.gettrace() is None and not self._stopped[0]:
             sys.settrace(self._new_function(profile=False))
+        return self.line_log()
 
     def stop(self, *, in_child: bool = False) -> None:
         if self._stopped[0]:

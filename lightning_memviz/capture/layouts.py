@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from lightning_memviz.capture.torch_private.tensors import has_storage, inner_tensors, is_fake
 from lightning_memviz.model.origins import Layout
@@ -26,16 +27,23 @@ def layout_of_storage(tensor: Tensor) -> Layout:
     return layout(shape if math.prod(shape) == elements else (elements,), tensor.dtype)
 
 
-def dense_tensors(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+def dense_tensors(value: Any) -> list[Tensor]:
     """Those with an address and a shape, in a tensor of any kind or a plain container. Turn off overrides first."""
-    kind = type(value)
-    if issubclass(kind, Tensor):
-        inner = None if kind is Tensor else inner_tensors(value)
-        if inner is None and value.layout is torch.strided and not value.is_nested and not is_fake(value):
-            yield from (value,) if has_storage(value) else ()
-            return
-        items: Any = inner or ()
-    else:
-        items = dict.values(value) if issubclass(kind, dict) else value if kind in (tuple, list) else ()
-    for item in items if depth else ():
-        yield from dense_tensors(item, depth - 1)
+    found: list[Tensor] = []
+    _collect([value], found, _MAX_DEPTH)
+    return found
+
+
+def _collect(values: Iterable[Any], found: list[Tensor], depth: int) -> None:
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            is_plain = kind is Tensor or kind is Parameter
+            items: Any = None if is_plain else inner_tensors(value)
+            is_dense = items is None and value.layout is torch.strided and not value.is_nested
+            if is_dense and not is_fake(value) and has_storage(value):
+                found.append(value)
+        else:
+            items = value if kind is list or kind is tuple else dict.values(value) if issubclass(kind, dict) else None
+        if items and depth:
+            _collect(items, found, depth - 1)

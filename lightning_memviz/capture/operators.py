@@ -1,24 +1,24 @@
 """Reads operators and shapes from an autograd graph, before backward frees it. No tensor is kept."""
 
-import functools
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
-
+from lightning_memviz.capture.class_cache import cache_by_class
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layouts import dense_tensors, layout, layout_of_storage
 from lightning_memviz.capture.lines import LineLog
-from lightning_memviz.capture.torch_private.autograd import accumulates_gradient, results_of, saved_by, sequence_nr_of
+from lightning_memviz.capture.torch_private.autograd import results_of, saved_by, sequence_nr_of
 from lightning_memviz.capture.torch_private.modules import child_modules
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.origins import ForwardCall, Layout, Operator, Origins, Place, SeenTensor
 
 Edges = dict[Any, tuple[tuple[Any, int], ...]]  # each node with its `next_functions`
 
+_ACCUMULATE = "accumulate_grad"
 _RESHAPES = frozenset({"view", "unsafe_view", "reshape_alias"})
 _VIEWS = _RESHAPES | frozenset(  # they allocate nothing in forward
     {"t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "alias", "as_strided", "diagonal", "unfold"}
@@ -32,20 +32,25 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 class OperatorReader:
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
-        self._known: set[tuple[int, int]] = set()  # by log and number, as two backwards may share nodes
+        self._known: dict[int, set[int]] = defaultdict(set)  # numbers by log, as two backwards may share nodes
 
-    def read(self, graph: Edges, log: LineLog, number_of: Callable[[Any], int]) -> dict[Any, Place]:
-        """Notes the operators of forward and what they saved. Returns the place that each node's backward has."""
-        places: dict[Any, Place] = {}
+    def read(self, graph: Edges, log: LineLog, number_of: Callable[[Any], int]) -> list[tuple[Any, int, Place]]:
+        """Notes the operators of forward and what they saved. Returns each node with its number and its place.
+
+        Nodes that only hand a gradient to a weight are left out. They run right after the node that feeds them.
+        """
+        places: list[tuple[Any, int, Place]] = []
+        names = {node: operator_name(type(node)) for node in graph}
         results = {node: _results(node) for node in graph}
-        names = {node: operator_name(type(node).__name__) for node in graph}
         unfolded: dict[Any, list[Layout]] = {}
         new_calls: dict[int, ForwardCall] = {}  # by number
+        known = self._known[id(log)]
         with without_overrides():
             for node, edges in graph.items():  # a node comes after one that uses its result
-                if accumulates_gradient(node):
+                name = names[node]
+                if name == _ACCUMULATE or (name == "t" and names.get(edges[0][0]) == _ACCUMULATE):
                     continue
-                name, number = names[node], number_of(node)
+                number = number_of(node)
                 time, line = log.origin_of(number) or (0, None)
                 if name in _PRODUCTS:
                     edges = tuple(graph[each][0] if names.get(each) in _RESHAPES else (each, n) for each, n in edges)
@@ -55,11 +60,11 @@ class OperatorReader:
                 layouts += results[node]
                 if name not in _VIEWS:
                     call = ForwardCall(name, time, line, unfolded.get(node) or results[node])
-                    layouts += self.note_tensors(dense_tensors(saved_by(node)), call)
-                    if time and number == sequence_nr_of(node) and (id(log), number) not in self._known:
-                        self._known.add((id(log), number))
+                    layouts += self.note_tensors(saved_by(node), call)
+                    if time and number not in known and number == sequence_nr_of(node):
+                        known.add(number)
                         new_calls[number] = call
-                places[node] = line, Operator(f"{name}_backward", layouts)
+                places.append((node, number, (line, Operator(f"{name}_backward", layouts))))
         self._origins.calls += [new_calls[number] for number in sorted(new_calls)]
         return places
 
@@ -68,24 +73,23 @@ class OperatorReader:
         module = call.f_locals["self"]
         maker = None if child_modules(module) else ForwardCall(type(module).__name__.lower(), start, None, [])
         with without_overrides():
-            self.note_tensors(dense_tensors(result), maker)
+            self.note_tensors(result, maker)
 
-    def note_tensors(self, tensors: Iterable[Tensor], call: ForwardCall | None = None) -> list[Layout]:
-        layouts = []
-        for each in tensors:
+    def note_tensors(self, value: Any, call: ForwardCall | None = None) -> list[Layout]:
+        """Those in a tensor or a container. Turn off overrides first."""
+        layouts, time = [], now()
+        for each in dense_tensors(value):
             layouts.append(own := layout(each.shape, each.dtype))
-            if each.is_contiguous():
-                self._origins.seen.append(SeenTensor(now(), each.data_ptr(), own, call))
-            else:
-                address = each.untyped_storage().data_ptr()
-                self._origins.seen.append(SeenTensor(now(), address, layout_of_storage(each), call))
+            storage = each.untyped_storage()
+            whole = own if own.size == storage.nbytes() else layout_of_storage(each)
+            self._origins.seen.append(SeenTensor(time, storage.data_ptr(), whole, call))
         return layouts
 
 
-@functools.lru_cache(maxsize=1024)
-def operator_name(node_class: str) -> str:
+@cache_by_class
+def operator_name(node_class: type) -> str:
     """``LogSoftmaxBackward0`` is the node of ``log_softmax``."""
-    return _WORD_START.sub("_", re.sub(r"Backward\d*$", "", node_class)).lower()
+    return _WORD_START.sub("_", re.sub(r"Backward\d*$", "", node_class.__name__)).lower()
 
 
 def _results(node: Any) -> list[Layout]:

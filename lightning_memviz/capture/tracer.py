@@ -7,6 +7,7 @@ from lightning_memviz.capture import counters
 from lightning_memviz.capture.backward import BackwardTracer
 from lightning_memviz.capture.calls import CallTracer, OnReturn, Protect
 from lightning_memviz.capture.clock import Clock, now
+from lightning_memviz.capture.collector import collector_paused
 from lightning_memviz.capture.compiled.tracer import CompiledTracer
 from lightning_memviz.capture.scan.result import FreedStorages
 from lightning_memviz.capture.scan.scanner import TensorScanner
@@ -117,6 +118,7 @@ class Tracer:
             self._source.stop()
             self._source = None
 
+    @collector_paused()
     def _check(self, expected_events: int = 0) -> None:
         """A batch that is too long is given up while it runs, with all that was kept of it."""
         try:
@@ -139,6 +141,7 @@ class Tracer:
     def _add_scan(self, storages: Storages) -> None:
         self._recording.scans.append(Scan(now(), storages))
 
+    @collector_paused()
     def _scan_gradients(self) -> None:
         self._add_scan(self.scanner.gradients(self._freed))
 
@@ -164,18 +167,14 @@ class Tracer:
 
 def _convert_times(recording: Recording, clock: Clock) -> None:
     """From our own clock to that of the allocator's events."""
-    for span in recording.spans:
-        span.start, span.end = clock(span.start), clock(span.end)
-    for scan in recording.scans:
-        scan.time = clock(scan.time)
-    for storage in recording.freed_storages:
-        storage.time = clock(storage.time)
     origins = recording.origins
     for thread in origins.threads:
         thread.times = clock.of_many(thread.times)
-    for call in {id(each): each for each in (*origins.calls, *(seen.call for seen in origins.seen)) if each}.values():
-        call.time = clock(call.time)
-    for seen in origins.seen:
-        seen.time = clock(seen.time)
-    for result in origins.compiled_results:
-        result.start, result.end = clock(result.start), clock(result.end)
+    periods: list[Any] = [*recording.spans, *origins.compiled_results]
+    starts, ends = clock.of_many([each.start for each in periods]), clock.of_many([each.end for each in periods])
+    for period, start, end in zip(periods, starts, ends, strict=True):
+        period.start, period.end = start, end
+    calls = {id(each): each for each in (*origins.calls, *(seen.call for seen in origins.seen)) if each}
+    instants: list[Any] = [*recording.scans, *recording.freed_storages, *origins.seen, *calls.values()]
+    for instant, time in zip(instants, clock.of_many([each.time for each in instants]), strict=True):
+        instant.time = time

@@ -24,9 +24,9 @@ class DraftBlocks(Blocks):
     overwritten: Column  # its free was not recorded, and its address was used again
 
     @classmethod
-    def of(cls, **columns: list[int]) -> "DraftBlocks":
+    def of(cls, **columns: Column | list[int]) -> "DraftBlocks":
         """A column that is not given is all zero."""
-        flags, zeros = ("from_scan", "is_result", "overwritten"), [0] * len(columns["size"])
+        flags, zeros = ("from_scan", "is_result", "overwritten"), np.zeros(len(columns["size"]))
         types = {name: bool if name in flags else np.int64 for name in cls.__dataclass_fields__}
         return cls(**{name: np.array(columns.get(name, zeros), dtype=kind) for name, kind in types.items()})
 

@@ -16,16 +16,16 @@ from lightning_memviz.model.blocks import (
 )
 from lightning_memviz.model.events import StorageSlice
 from lightning_memviz.model.labels import INPUTS, OTHER
-from lightning_memviz.model.origins import Origin
+from lightning_memviz.model.origins import Layout, Line, Origin
 from lightning_memviz.replay.draft import Draft
 
 _MAX_CODE_LENGTH = 200
-_UNKNOWN = Origin()
+_Fields = tuple[str, Layout | None, Line | None]  # of an `Origin`, which is slower to make
 
 
 def finish(draft: Draft) -> BlockTable:
     tensors = {"": 0}
-    origins = {_UNKNOWN: 0}
+    origins: dict[_Fields, int] = {Origin(): 0}
     blocks = _with_names(draft, tensors, origins)
     descriptions, texts = _descriptions(list(origins))
     if draft.totals is not None:
@@ -55,7 +55,7 @@ def finish(draft: Draft) -> BlockTable:
     )
 
 
-def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[Origin, int]) -> Blocks:
+def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[_Fields, int]) -> Blocks:
     """A named block becomes one block for each slice of its storage."""
     whole = Blocks(**{name: getattr(draft.blocks, name) for name in Blocks.__dataclass_fields__})
     whole.description[list(draft.origins)] = [origins.setdefault(each, len(origins)) for each in draft.origins.values()]
@@ -72,7 +72,7 @@ def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[Origin, int
     named.category = _ints([each.category for each in slices])
     named.tensor = _ints([tensors.setdefault(each.tensor, len(tensors)) for each in slices])
     named.unsharded_size = _ints([each.unsharded_size for each in slices])
-    found = (_of_slice(draft.origins.get(at, _UNKNOWN), each) for at, group in names.items() for each in group)
+    found = (_of_slice(draft.origins.get(at), each) for at, group in names.items() for each in group)
     named.description = _ints([origins.setdefault(each, len(origins)) for each in found])
     # The last slice of a storage takes what the block has beyond it.
     last = np.cumsum(counts) - 1
@@ -85,19 +85,21 @@ def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[Origin, int
     return named.followed_by(whole.select(unnamed))
 
 
-def _of_slice(origin: Origin, named: StorageSlice) -> Origin:
+def _of_slice(origin: Origin | None, named: StorageSlice) -> _Fields:
     """A scan has seen the tensor itself, so its shape comes first."""
+    if origin is None:
+        return "", named.layout, None
     fits = origin.layout and origin.layout.size == named.size
-    return Origin(origin.op, named.layout or (origin.layout if fits else None), origin.line)
+    return origin.op, named.layout or (origin.layout if fits else None), origin.line
 
 
-def _descriptions(origins: list[Origin]) -> tuple[Descriptions, list[str]]:
+def _descriptions(origins: list[_Fields]) -> tuple[Descriptions, list[str]]:
     texts = {"": 0}
     rows = np.array([[texts.setdefault(text, len(texts)) for text in _as_text(origin)] for origin in origins])
     return Descriptions(**dict(zip(Description._fields, rows.T, strict=True))).map(narrow), list(texts)
 
 
-def _as_text(origin: Origin) -> Description:
+def _as_text(origin: _Fields) -> Description:
     op, layout, line = origin
     shape, dtype = (str(list(layout.shape)), layout.dtype) if layout else ("", "")
     if not line:

@@ -1,6 +1,8 @@
 """The first pass: pairs one device's allocations with their frees, and with what the tensor scans found."""
 
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 
 import numpy as np
@@ -18,27 +20,19 @@ class _Failure:
     time: int
 
 
-@dataclass(slots=True)
-class _Block:
-    address: int
-    size: int
-    rounding: int
-    allocated_at: int
-    freed_at: int
-    from_scan: bool = False
-    is_result: bool = False
-    overwritten: bool = False
-    slices: list[StorageSlice] | None = None
-
-
-_Entry = Event | Scan | StorageFreed | _Failure
+_Note = Scan | StorageFreed | _Failure  # what happens between the allocator's events
 
 
 def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
     recorded = recording.devices.get(device) or DeviceEvents()
-    entries = _in_order(recording, device, recorded)
+    notes = _notes(recording, device, recorded)
+    events = sorted(recorded.events, key=attrgetter("time"))
+    times = _ints([recording.start, *map(attrgetter("time"), chain(events, notes))])
+    is_note = np.argsort(times[1:], kind="stable") >= len(events)
+    event_numbers, note_numbers = np.flatnonzero(~is_note) + 1, np.flatnonzero(is_note) + 1
+
     start_total = recording.start_totals.get(device)
-    pairing = _Pairing(recorded, event_count=len(entries) + 1)
+    pairing = _Pairing(recorded, events, event_numbers, event_count=len(times))
     if recording.scans:
         first = recording.scans[0].storages.get(device, {})
         if device.startswith("cuda") and start_total is not None:
@@ -46,39 +40,44 @@ def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
         pairing.scan(first, 0)
 
     failed_at = None
-    for event, entry in enumerate(entries, 1):
-        if type(entry) is Event:
-            pairing.allocate_or_free(entry, event)
-        elif type(entry) is Scan:
-            pairing.scan(entry.storages.get(device, {}), event)
-        elif type(entry) is StorageFreed:
-            pairing.free_scanned(entry.address, event)
+    for position, (note, event) in enumerate(zip(notes, note_numbers.tolist(), strict=True)):
+        pairing.take_events(until=event - 1 - position)
+        if type(note) is Scan:
+            pairing.scan(note.storages.get(device, {}), event)
+        elif type(note) is StorageFreed:
+            pairing.free_scanned(note.address, event)
         else:
             failed_at = event
+    pairing.take_events(until=len(events))
 
-    blocks = pairing.blocks
-    columns = ("address", "size", "rounding", "allocated_at", "freed_at", "from_scan", "is_result", "overwritten")
+    if events and events[0].total is not None:
+        start_total = events[0].total - events[0].size
+    start_reserved = recorded.initial_reserved
+    if events and start_reserved is None:
+        start_reserved = events[0].reserved
+    counter = partial(_carried_on, events, event_numbers, len(times))
+    blocks, names = pairing.result()
     return Draft(
         recording=recording,
         timeline=timeline,
         device=device,
-        times=np.maximum([recording.start, *(entry.time for entry in entries)], recording.start),
-        blocks=DraftBlocks.of(**{name: list(map(attrgetter(name), blocks)) for name in columns}),
-        names={position: block.slices for position, block in enumerate(blocks) if block.slices},
-        totals=None if recorded.initial is not None else _totals(entries, start_total),
-        reserved=_reserved(entries, recorded.initial_reserved),
+        times=np.sort(np.maximum(times, recording.start)),
+        blocks=blocks,
+        names=names,
+        totals=None if start_total is None or recorded.initial is not None else counter("total", start_total),
+        reserved=None if start_reserved is None else counter("reserved", start_reserved),
         failed_at=failed_at,
         layers={name: index for index, name in enumerate(dict.fromkeys(["", *recording.layers]))},
     )
 
 
-def _in_order(recording: Recording, device: str, recorded: DeviceEvents) -> list[_Entry]:
-    entries: list[_Entry] = [*recorded.events]
+def _notes(recording: Recording, device: str, recorded: DeviceEvents) -> list[_Note]:
+    notes: list[_Note] = []
     if not _reports_every_free(recorded):
-        entries += [each for each in recording.freed_storages if each.device == device]
+        notes += [each for each in recording.freed_storages if each.device == device]
     if recorded.failure_time is not None:
-        entries.append(_Failure(recorded.failure_time))
-    return sorted([*entries, *recording.scans[1:]], key=attrgetter("time"))
+        notes.append(_Failure(recorded.failure_time))
+    return sorted([*notes, *recording.scans[1:]], key=attrgetter("time"))
 
 
 def _reports_every_free(recorded: DeviceEvents) -> bool:
@@ -86,81 +85,111 @@ def _reports_every_free(recorded: DeviceEvents) -> bool:
 
 
 class _Pairing:
-    def __init__(self, recorded: DeviceEvents, event_count: int) -> None:
+    """A block is known by the position of its allocation among the events. Those that a scan finds come after them."""
+
+    def __init__(self, recorded: DeviceEvents, events: list[Event], numbers: Ints, event_count: int) -> None:
         self._is_exact = recorded.initial is not None
         self._frees_have_true_sizes = not self._is_exact and _reports_every_free(recorded)
-        self._end = event_count
+        self._count, self._end, self._taken = len(events), event_count, 0
         self._step = 1  # what the sizes of scanned storages are rounded to
-        initial = (recorded.initial or {}).items()
-        self.blocks = [_Block(address, *block, 0, event_count, from_scan=True) for address, block in initial]
-        self._live = {block.address: block for block in self.blocks}
+        self._addresses = [each.address for each in events]
+        self._sizes = [each.size for each in events]
+        self._roundings = [each.rounding for each in events]
+        self._allocated_at: list[int] = numbers.tolist()
+        self._freed_at = [event_count] * len(events)
+        self._names: dict[int, list[StorageSlice]] = {}
+        self._results: list[int] = []
+        self._live: dict[int, int] = {}  # by address
+        for address, (size, rounding) in (recorded.initial or {}).items():
+            self._add(address, size, rounding, 0)
 
     def round_if_it_fits(self, storages: dict[int, list[StorageSlice]], total: int) -> None:
         """The caching allocator rounds sizes, and cudaMallocAsync does not."""
         if sum(_size(slices) + -_size(slices) % BLOCK_STEP for slices in storages.values()) <= total:
             self._step = BLOCK_STEP
 
-    def allocate_or_free(self, entry: Event, event: int) -> None:
-        if block := self._live.pop(entry.address, None):
-            block.freed_at, block.overwritten = event, entry.size > 0
-            if self._frees_have_true_sizes:
-                block.size = max(block.size, -entry.size)
-        if entry.size > 0:
-            block = self._live[entry.address] = _Block(entry.address, entry.size, entry.rounding, event, self._end)
-            self.blocks.append(block)
+    def take_events(self, until: int) -> None:
+        live, addresses, sizes, freed_at = self._live, self._addresses, self._sizes, self._freed_at
+        for position in range(self._taken, until):
+            if (block := live.pop(addresses[position], None)) is not None:
+                freed_at[block] = self._allocated_at[position]
+            if sizes[position] > 0:
+                live[addresses[position]] = position
+        self._taken = until
 
     def free_scanned(self, address: int, event: int) -> None:
-        if (block := self._live.get(address)) and block.from_scan:
-            block.freed_at = event
-            del self._live[address]
+        if self._live.get(address, -1) >= self._count:
+            self._freed_at[self._live.pop(address)] = event
 
     def scan(self, storages: dict[int, list[StorageSlice]], event: int) -> None:
+        live, names = self._live, self._names
         for address, slices in storages.items():
-            block = self._live.get(address)
-            if block and block.slices:
-                if _is_now_the_batch(block.slices, slices):
-                    block.slices = slices
+            block = live.get(address)
+            if block in names:
+                if slices[0].category == INPUTS and _was_a_variable(names[block], slices):
+                    names[block] = slices
                 continue
             size = _size(slices)
-            if not block or size > block.size:
+            if block is None or size > self._sizes[block]:
                 if self._is_exact:  # this storage is not the allocator's
                     continue
-                if block:  # its free was not recorded
-                    block.freed_at = event
+                if block is not None:  # its free was not recorded
+                    self._freed_at[block] = event
                 rounding = -size % self._step
-                block = self._live[address] = _Block(address, size + rounding, rounding, event, self._end, True)
-                self.blocks.append(block)
+                block = self._add(address, size + rounding, rounding, event)
             if slices[0].category == RESULT:
-                block.is_result = True
+                self._results.append(block)
             else:
-                block.slices = slices
+                names[block] = slices
+
+    def result(self) -> tuple[DraftBlocks, dict[int, list[StorageSlice]]]:
+        """The blocks in the order of their allocation, and the names by position."""
+        sizes, allocated_at, freed_at = _ints(self._sizes), _ints(self._allocated_at), _ints(self._freed_at)
+        from_scan, is_result = np.arange(len(sizes)) >= self._count, np.zeros(len(sizes), dtype=bool)
+        is_result[self._results] = True
+        change = np.zeros(self._end + 1, dtype=np.int64)
+        change[allocated_at[~from_scan]] = sizes[~from_scan]
+        order = np.flatnonzero(from_scan | (sizes > 0))
+        order = order[np.argsort(allocated_at[order], kind="stable")]
+        blocks = DraftBlocks.of(
+            address=self._addresses,
+            size=np.maximum(sizes, -change[freed_at]) if self._frees_have_true_sizes else sizes,
+            rounding=self._roundings,
+            allocated_at=allocated_at,
+            freed_at=freed_at,
+            from_scan=from_scan,
+            is_result=is_result,
+            overwritten=change[freed_at] > 0,
+        )
+        names = {at: self._names[block] for at, block in enumerate(order.tolist()) if block in self._names}
+        return blocks.select(order), names
+
+    def _add(self, address: int, size: int, rounding: int, event: int) -> int:
+        block = self._live[address] = len(self._sizes)
+        self._addresses.append(address)
+        self._sizes.append(size)
+        self._roundings.append(rounding)
+        self._allocated_at.append(event)
+        self._freed_at.append(self._end)
+        return block
 
 
-def _is_now_the_batch(earlier: list[StorageSlice], later: list[StorageSlice]) -> bool:
+def _was_a_variable(earlier: list[StorageSlice], later: list[StorageSlice]) -> bool:
     """A plain loop's batch is only a variable, until the model is called with it."""
-    return earlier[0].category == RETAINED and later[0].category == INPUTS and later[0].size == _size(earlier)
+    return earlier[0].category == RETAINED and later[0].size == _size(earlier)
 
 
 def _size(slices: list[StorageSlice]) -> int:
     return slices[0].size if len(slices) == 1 else sum(each.size for each in slices)
 
 
-def _totals(entries: list[_Entry], counted_at_start: int | None) -> Ints | None:
-    first = next((entry for entry in entries if type(entry) is Event), None)
-    start = first.total - first.size if first and first.total is not None else counted_at_start
-    return None if start is None else _carried_on(start, entries, "total")
+def _carried_on(events: list[Event], numbers: Ints, count: int, counter: str, start: int) -> Ints:
+    """A counter after each event. One that does not have it leaves it as it was."""
+    values = np.full(count, -1, dtype=np.int64)
+    values[0], values[numbers] = start, [-1 if each is None else each for each in map(attrgetter(counter), events)]
+    carried: Ints = values[np.maximum.accumulate(np.arange(count) * (values >= 0))]
+    return carried
 
 
-def _reserved(entries: list[_Entry], start: int | None) -> Ints | None:
-    if start is None:
-        start = next((entry.reserved for entry in entries if type(entry) is Event), None)
-    return None if start is None else _carried_on(start, entries, "reserved")
-
-
-def _carried_on(value: int, entries: list[_Entry], counter: str) -> Ints:
-    """A counter after each event. An entry that does not have it leaves it as it was."""
-    values = [value]
-    for entry in entries:
-        reported = getattr(entry, counter, None)
-        values.append(value := value if reported is None else reported)
+def _ints(values: list[int]) -> Ints:
     return np.array(values, dtype=np.int64)

@@ -1,13 +1,13 @@
 """Follows the batches of a run and the time between epochs, and traces those that may hold the peak."""
 
 import contextlib
-import gc
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_memviz.capture.adapter import Progress, TrainingAdapter
+from lightning_memviz.capture.collector import collector_paused
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.capture.tracer import Tracer
@@ -191,14 +191,9 @@ class Batches:
 
     @contextlib.contextmanager
     def _our_work(self, running: _Running) -> Iterator[None]:
-        """Our many short-lived objects would start garbage collections that the run would not have had."""
-        was_enabled, started = gc.isenabled(), time.monotonic()
-        try:
-            gc.disable()
+        started = time.monotonic()
+        with collector_paused():
             yield
-        finally:
-            if was_enabled:
-                gc.enable()
         if running.decision is Decision.EXTRA:
             self._schedule.note_extra_cost(_COST_OF_A_TRACE * (time.monotonic() - started))
 

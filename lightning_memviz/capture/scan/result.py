@@ -124,7 +124,8 @@ class ScanResult:
         storages = self._storages[device]
         # A part of a storage does not tell the shape of all of it.
         found = None if tensor.is_nested else layout(tensor.shape, tensor.dtype)
-        found = found if found and found.size == size else None
+        if found and found.size != size:
+            found = None
         if address not in storages:
             storages[address] = [StorageSlice(layer, category, name, size, unsharded, found)]
             if self._freed and storage is not None:
