@@ -1,6 +1,7 @@
 """The pages in a real browser, from a file and through a real TensorBoard."""
 
 import contextlib
+import runpy
 import subprocess
 import sys
 import time
@@ -10,7 +11,18 @@ from pathlib import Path
 import pytest
 import synthetic
 from browser import CHROMIUM, chromium
-from helpers import HOSTILE_NAMES, Lit, Stack, data, fit, free_port, hostile_model, trainer
+from helpers import (
+    HOSTILE_CODE,
+    HOSTILE_NAMES,
+    Lit,
+    Stack,
+    data,
+    fit,
+    free_port,
+    hostile_model,
+    hostile_source,
+    trainer,
+)
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_memviz import MemoryVizCallback, load
@@ -240,6 +252,39 @@ def test_names_stay_text(show):
             page.mouse.move(*point_at(page, "treemap", x / 10, y / 10))
             tips += page.inner_text("#treemap .tip")
     assert all(name in tips for name in names)
+    assert page.evaluate("[typeof pwned, document.images.length]") == ["undefined", 0]
+
+
+def test_the_tree_goes_down_to_tensors_and_groups_them_by_line(show, profile, report):
+    page, rows = show(report), profile.allocations
+    rows = rows[rows.trace == profile.batches.peak_bytes.idxmax()]
+    page.click("#group [value=line]")
+    by_line = {Path(source).name: size for source, size in rows.groupby("source").bytes.sum().items()}
+    assert values(page, "treemap") == {**by_line, "(no line)": rows[rows.source.isna()].bytes.sum()}
+    first = page.locator("#tensors tbody tr").first
+    assert (
+        "float32 [16, 128, 256]" in first.inner_text() and "x + self.down(self.act(self.up(x)))" in first.inner_text()
+    )
+    largest = rows.groupby(["category", "op", "shape", "source"]).bytes.sum().max()
+    assert int(first.locator("[data-bytes]").get_attribute("data-bytes")) == largest
+
+    page.click("#group [value=layer]")
+    page.click("#show [value=activations]")
+    for _ in range(6):
+        page.mouse.click(*point_at(page, "treemap", 0.03, 0.5))
+    assert "float32 [16, 128, " in page.inner_text("#tensors") and page.locator("#tensors tbody tr").count() == 1
+
+
+def test_source_lines_stay_text(show, tmp_path):
+    net = runpy.run_path(str(hostile_source(tmp_path)))["Net"](32, 512)
+    page = show(fit(Lit(net), data(64, 32)).profile.to_html())
+    assert printable(HOSTILE_CODE) in page.inner_text("#tensors")
+    page.click("#group [value=line]")
+    tips = ""
+    for x in range(1, 10, 2):
+        page.mouse.move(*point_at(page, "treemap", x / 10, 0.5))
+        tips += page.inner_text("#treemap .tip")
+    assert printable(HOSTILE_CODE) in tips
     assert page.evaluate("[typeof pwned, document.images.length]") == ["undefined", 0]
 
 

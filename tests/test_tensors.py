@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import HOSTILE_CODE, Lit, Stack, data, findings, fit, hostile_source
+from helpers import HOSTILE_CODE, Lit, Stack, data, findings, fit, hostile_source, mlp
 from torch import nn
 from torch.nn import functional
 
@@ -83,6 +83,21 @@ def test_a_small_model_is_as_worked_out_by_hand(run, device):
     assert (weight.shape, weight.dtype) == (f"[{CLASSES}, {HIDDEN}]", "bfloat16")
     assert pd.isna(weight.op)
     assert pd.isna(weight.source)
+
+
+@needs_lines
+def test_a_line_with_an_operator_in_place_and_a_mask_is_not_mixed_up(run, device):
+    """It has four results and makes four blocks, but they are not the same four."""
+
+    class Masked(Lit):
+        def loss(self, batch):
+            x = self.net(batch[0])
+            x = (x + 1).add_(1).softmax(-1) * torch.ones_like(x)
+            return x.square().sum()
+
+    rows = at_peak(run(Masked(nn.Linear(WIDTH, CLASSES)), data(WIDTH, batch_size=ROWS)), device)
+    rows = rows[(rows.source == line_of(Masked.loss, "softmax")) & (rows.category == "activations")]
+    assert list(rows.op[:2]) == ["softmax", "mul"]
 
 
 def test_allocations_add_up_to_each_peak_and_are_saved(run, tmp_path):
@@ -165,6 +180,16 @@ def test_the_summary_folds_blocks_and_names_what_is_retained(run):
     rows = [line.split() for line in run(model, data(512, 64)).summary().split("\n")]
     assert any(row[:3] == ["bank", "64.0", "MiB"] for row in rows)
     assert any(row[:2] == ["net.blocks.*.up", "(x6)"] for row in rows)
+
+
+@needs_lines
+def test_weights_do_not_crowd_every_line_out_of_the_summary(run):
+    summary = run(
+        Lit(mlp(32, 500, 600, 700, 800, 900, 8), partial(torch.optim.Adam, fused=True)), data(batch_size=2)
+    ).summary()
+    *weights, made = summary.partition("Largest tensors:\n")[2].split("\n")[:4]
+    assert "helpers.py:" in made or "test_tensors.py:" in made
+    assert "[900, 800]" in weights[0]
 
 
 @needs_lines

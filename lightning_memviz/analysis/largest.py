@@ -48,7 +48,7 @@ def held_blocks(view: TableView, event: int) -> Iterator[HeldBlock]:
         yield HeldBlock(table.layers[layer], category, table.tensors[tensor], size, described[description])
 
 
-def largest_tensors(blocks: Iterable[HeldBlock], count: int) -> list[LikeTensors]:
+def largest_tensors(blocks: Iterable[HeldBlock], count: int | None) -> list[LikeTensors]:
     """Tensors are alike if they have one shape, line and operator. An operator's gradients count with its result."""
     groups: dict[tuple[str, str, str], dict[str, list[HeldBlock]]] = defaultdict(lambda: defaultdict(list))
     for block in blocks:

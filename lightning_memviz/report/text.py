@@ -128,7 +128,11 @@ def layer_lines(batch: TracedBatch, count: int) -> list[str]:
 
 
 def _tensors(batch: TracedBatch) -> list[str]:
-    rows = largest_tensors(held_blocks(TableView(batch.table), batch.peak_event), _TENSORS_SHOWN)
+    """If the largest are all weights and their like, the last row is the largest that a line of code made."""
+    found = largest_tensors(held_blocks(TableView(batch.table), batch.peak_event), None)
+    rows = found[:_TENSORS_SHOWN]
+    if (made := next((each for each in found if each.source), None)) and made not in rows:
+        rows[-1] = made
     return ["  Largest tensors:", *(f"    {printable(str(row))}" for row in rows)] if rows else []
 
 
