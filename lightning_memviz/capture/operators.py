@@ -11,7 +11,7 @@ from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layouts import dense_tensors, layout, layout_of_storage
 from lightning_memviz.capture.lines import LineLog
-from lightning_memviz.capture.torch_private.autograd import results_of, saved_by, sequence_nr_of
+from lightning_memviz.capture.torch_private.autograd import results_of, saved_by, saved_result, sequence_nr_of
 from lightning_memviz.capture.torch_private.modules import child_modules
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.origins import ForwardCall, Layout, Operator, Origins, Place, SeenTensor
@@ -61,6 +61,8 @@ class OperatorReader:
                 if name not in _VIEWS:
                     call = ForwardCall(name, time, line, unfolded.get(node) or results[node])
                     layouts += self.note_tensors(saved_by(node), call)
+                    if result := saved_result(node):
+                        call.address = next((each.data_ptr() for each in dense_tensors(result)), 0)
                     if time and number not in known and number == sequence_nr_of(node):
                         known.add(number)
                         new_calls[number] = call

@@ -41,6 +41,7 @@ class ForwardCall:
     time: int  # any time at which its layer was running
     line: Line | None
     results: list[Layout]
+    address: int = 0  # of its result, if it saved that for backward
 
 
 @dataclass(slots=True)

@@ -4,9 +4,8 @@ A block's time tells its line. Its size tells which of the tensors that were mad
 """
 
 import sys
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ _MAX_SEMAPHORES = 4096  # in bytes
 class _Candidate(NamedTuple):
     op: str
     layout: Layout
+    address: int = 0  # where that is certain
 
 
 def describe(draft: Draft) -> None:
@@ -38,22 +38,24 @@ def describe(draft: Draft) -> None:
     chosen &= ~blocks.from_scan
     chosen[list(draft.origins)] = False
     if chosen.any():
-        matcher = _Matcher(draft, chosen)
-        draft.origins.update((block, matcher.origin_of(block)) for block in np.flatnonzero(chosen).tolist())
+        draft.origins.update(_Matcher(draft, chosen).origins())
 
 
-class _Block(NamedTuple):
-    key: Hashable  # the same for the blocks that have the same candidates
+class _Alike(NamedTuple):
+    """Blocks that have the same candidates."""
+
     place: Place
     size: int
     layer: int
     phase: int
+    blocks: list[int]  # in the order of their allocation
 
 
 class _Matcher:
     def __init__(self, draft: Draft, chosen: Mask) -> None:
         origins, blocks = draft.recording.origins, draft.blocks
         self._draft = draft
+        self._chosen = set(np.flatnonzero(chosen).tolist())
         self._layer_names = list(draft.layers)
         self._times: list[int] = [*draft.times.tolist(), sys.maxsize]
 
@@ -63,18 +65,17 @@ class _Matcher:
         wanted = np.flatnonzero(np.isin(kinds, kinds[chosen]) & ~blocks.from_scan)
         places = _places_at(origins.threads, draft.times[blocks.allocated_at[wanted]])
         columns = (each[wanted].tolist() for each in (kinds, sizes, running.layer, running.phase))
-        self._blocks: dict[int, _Block] = {}
-        self._alike: dict[Hashable, list[int]] = defaultdict(list)  # in the order of their allocation
+        self._alike: dict[Hashable, _Alike] = {}
         for block, place, kind, size, layer, phase in zip(wanted.tolist(), places, *columns, strict=True):
-            key = kind, place[0], id(place[1])
-            self._blocks[block] = _Block(key, place, size, layer, phase)
-            self._alike[key].append(block)
+            if (key := (kind, place[0], id(place[1]))) not in self._alike:
+                self._alike[key] = _Alike(place, size, layer, phase, [])
+            self._alike[key].blocks.append(block)
 
         self._results: dict[tuple[int, Line | None, int], list[_Candidate]] = defaultdict(list)
         layers = draft.layers_at([call.time for call in origins.calls]).tolist()
         for call, layer in zip(origins.calls, layers, strict=True):
             for layout in call.results:
-                self._results[layer, call.line, layout.size].append(_Candidate(call.name, layout))
+                self._results[layer, call.line, layout.size].append(_Candidate(call.name, layout, call.address))
 
         self._seen: dict[int, list[tuple[SeenTensor, int]]] = defaultdict(list)  # by address, with the call's layer
         layers = draft.layers_at([seen.call.time if seen.call else 0 for seen in origins.seen]).tolist()
@@ -90,30 +91,60 @@ class _Matcher:
                     by_size[each.size].append(_Candidate(_OPTIMIZER_STEP, each.layout))
         return by_size
 
-    def origin_of(self, block: int) -> Origin:
-        key, (line, operator), size, layer, phase = self._blocks[block]
-        if self._draft.blocks.category[block] == COMMUNICATION:
-            return Origin(line=line)
-        if operator:
-            op = operator.name
-            candidates = [_Candidate(op, each) for each in operator.layouts if each.size == size]
-        elif phase == IN_OPTIMIZER:
-            op, candidates = _OPTIMIZER_STEP, self._parameters[size]
-        else:
-            op, candidates = "", self._results_at(layer, phase, line, size)
+    def origins(self) -> Iterator[tuple[int, Origin]]:
+        for alike in self._alike.values():
+            (line, operator), size, layer, phase, blocks = alike
+            if self._chosen.isdisjoint(blocks):
+                continue
+            if operator:
+                candidates = [_Candidate(operator.name, each) for each in operator.layouts if each.size == size]
+                yield from self._match(alike, blocks, candidates, operator.name)
+            elif phase == IN_OPTIMIZER:
+                yield from self._match(alike, blocks, self._parameters[size], _OPTIMIZER_STEP)
+            else:
+                for part, candidates in self._split(blocks, self._results_at(layer, phase, line, size)):
+                    yield from self._match(alike, part, candidates, "")
 
-        seen_op, seen_layout = self._as_seen(block, line, size, layer)
-        if seen_layout:
-            candidates = [each for each in candidates if each.layout.dtype == seen_layout.dtype]
-        if not candidates:
-            return Origin(op or seen_op, seen_layout or self._as_raw_bytes(block, size), line)
-        alike = self._alike[key]
-        position = bisect_left(alike, block)
-        if operator:  # its candidates are in the order of their likelihood
-            return Origin(op, candidates[min(position, len(candidates) - 1)].layout, line)
-        if len(alike) == len(candidates) or (op == _OPTIMIZER_STEP and not len(alike) % len(candidates)):
-            return Origin(*candidates[position * len(candidates) // len(alike)], line)
-        return _what_they_share(candidates, seen_layout, line)
+    def _split(self, blocks: list[int], candidates: list[_Candidate]) -> Iterator[tuple[list[int], list[_Candidate]]]:
+        """At each result whose address is known. Operators in place and tensors without a node upset the order."""
+        known = {each.address: at for at, each in enumerate(candidates) if each.address} if len(blocks) > 1 else {}
+        start = first = 0
+        if known:
+            addresses = self._draft.blocks.address[blocks].tolist()
+            last_at = {address: position for position, address in enumerate(addresses)}
+            for position, address in enumerate(addresses):
+                if (at := known.get(address, -1)) >= first and last_at[address] == position:
+                    yield blocks[start:position], candidates[first:at]
+                    yield [blocks[position]], [candidates[at]]
+                    start, first = position + 1, at + 1
+        yield blocks[start:], candidates[first:]
+
+    def _match(
+        self, alike: _Alike, blocks: list[int], all_candidates: list[_Candidate], op: str
+    ) -> Iterator[tuple[int, Origin]]:
+        line, operator = alike.place
+        by_dtype: dict[str | None, list[_Candidate]] = {None: all_candidates}
+        shared: dict[Layout | None, Origin] = {}
+        for position, block in enumerate(blocks):
+            if block not in self._chosen:
+                continue
+            if self._draft.blocks.category[block] == COMMUNICATION:
+                yield block, Origin(line=line)
+                continue
+            seen_op, seen = self._as_seen(block, line, alike.size, alike.layer)
+            if (dtype := seen.dtype if seen else None) not in by_dtype:
+                by_dtype[dtype] = [each for each in all_candidates if each.layout.dtype == dtype]
+            count = len(candidates := by_dtype[dtype])
+            if not candidates:
+                origin = Origin(op or seen_op, seen or self._as_raw_bytes(block, alike.size), line)
+            elif operator:  # its candidates are in the order of their likelihood
+                origin = Origin(op, candidates[min(position, count - 1)].layout, line)
+            elif len(blocks) == count or (op == _OPTIMIZER_STEP and not len(blocks) % count):
+                found = candidates[position * count // len(blocks)]
+                origin = Origin(found.op, found.layout, line)
+            else:
+                origin = shared[seen] = shared.get(seen) or _what_they_share(candidates, seen, line)
+            yield block, origin
 
     def _as_raw_bytes(self, block: int, size: int) -> Layout | None:
         """The scratch of a CUDA reduction is no tensor. Its semaphores come right after it, and go right before it."""

@@ -14,6 +14,7 @@ from lightning_memviz.capture.torch_private.tensors import without_overrides
 
 # Newer torch frees a node by recursion once Python has seen it. A chain of about 50,000 then overflows the stack.
 MAX_VISITED_NODES = 20_000
+_RESULT = "_raw_saved_result"
 
 RUN_BACKWARD = Functions(("torch.autograd.graph",), ("_engine_run_backward",))
 
@@ -72,13 +73,21 @@ def accumulates_gradient(node: Any) -> bool:
 
 def saved_by(node: Any) -> list[Any]:
     """What an autograd node keeps for backward: a tensor, a hook's packed form, or None for each slot."""
+    return _saved_in(node, _saved_slots(type(node)))
+
+
+def saved_result(node: Any) -> list[Any]:
+    """The operator's own result, if the node keeps that."""
+    return _saved_in(node, [_RESULT]) if _RESULT in _saved_slots(type(node)) else []
+
+
+def _saved_in(node: Any, slots: list[str]) -> list[Any]:
     saved: list[Any] = []
-    kind: Any = type(node)
-    for name in _saved_slots(kind):
+    for name in slots:
         try:
             raw = getattr(node, name)
             if hasattr(C._autograd.SavedTensor, "data"):
-                saved += [slot.data for slot in (raw if type(raw) is tuple else (raw,))]
+                saved += [slot.data for slot in raw] if type(raw) is tuple else [raw.data]
             else:
                 saved += _unpack_without_hooks(node, name)
         except RuntimeError as error:  # backward has freed it
