@@ -207,7 +207,7 @@ def test_selectors(show, profile, report):
 def test_fits_and_follows_the_theme(show, report, width):
     page = show(report, width, color_scheme="dark")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("(box => box.scrollWidth <= box.clientWidth)(document.querySelector('.scroll'))")
+    assert page.eval_on_selector_all(".scroll", "boxes => boxes.every(box => box.scrollWidth <= box.clientWidth)")
     background = "getComputedStyle(document.body).backgroundColor"
     dark = page.evaluate(background)
     page.click("#theme")
