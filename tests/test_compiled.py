@@ -9,7 +9,8 @@ import compile_jobs
 import pytest
 import torch
 from compile_jobs import HEAD_WIDTH, HEADS, LENGTH, WAYS
-from helpers import Lit, Stack, data, findings, fit, held
+from helpers import Block, Lit, Stack, data, findings, fit, held
+from torch import nn
 
 from lightning_memviz import load
 from lightning_memviz.capture.compiled import tracer
@@ -86,6 +87,30 @@ def test_the_weights_are_the_same(runs, device):
     if device.type == "cuda":
         pytest.skip("attention's backward is not deterministic on CUDA")
     assert all(runs.plain.results[job]["weights"] == runs.cold.results[job]["weights"] for job in COMPARED)
+
+
+def test_a_compiled_function_may_get_several_modules(device):
+    @torch.compile(backend="aot_eager")
+    def distill(student, teacher, x):
+        return (student(x) - teacher(x)).square().mean()
+
+    model = Lit(Block(64, 256))
+    model.up, model.teacher = nn.Linear(64, 64), Block(64, 512)
+    model.loss = lambda batch: distill(model.net, model.teacher, model.up(batch[0]))
+    profile = fit(model, data(64, 64), accelerator=device.type, devices=1).profile
+    for layer, width in {"up": 64, "net.up": 256, "teacher.up": 512}.items():
+        assert held(profile, layer=layer, category="activations") == 16 * 64 * width * 4
+
+
+def test_torchs_own_blocks_under_inductor(device):
+    torch.compiler.reset()
+    block = nn.TransformerEncoderLayer(16, 2, 512, 0.0, batch_first=True)
+    model = Lit(torch.compile(nn.Sequential(nn.TransformerEncoder(block, 2, enable_nested_tensor=False))))
+    rows = fit(model, data(256, 16, batch_size=4), accelerator=device.type, devices=1).profile.allocations
+    rows = rows.query("trace == 2 and category == 'activations'")
+    for index in range(2):  # ReLU's result and its mask
+        assert rows[rows.layer.str.startswith(f"net.0.layers.{index}")].bytes.sum() >= 4 * 256 * 512 * (4 + 1)
+    assert not rows.source.str.contains("/torch/").any()
 
 
 def test_a_region_is_one_row_if_torch_is_not_as_expected(device, monkeypatch):

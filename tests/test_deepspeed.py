@@ -107,3 +107,10 @@ def test_oversized_buckets_are_found_and_the_advice_saves_what_it_says(folder, s
     assert JOBS[f"zero{stage}_advised"]["bucket"] == sum(ELEMENTS.values())
     assert large.peak_bytes - advised.peak_bytes == pytest.approx(finding.bytes, rel=0.1)
     assert not findings(advised, "oversized_buckets")
+
+
+def test_zero_3_on_one_rank_has_its_parameters(python, folder, device, oracle_env):
+    if device.type == "cuda":
+        pytest.skip("the CUDA jobs have two ranks")
+    python(*torchrun(1), zero_jobs.__file__, "cpu", "zero3_bf16", env=oracle_env)
+    assert held(load("zero3_bf16"), category="parameters") == 2 * sum(ELEMENTS.values())

@@ -97,7 +97,39 @@ def test_a_line_with_an_operator_in_place_and_a_mask_is_not_mixed_up(run, device
 
     rows = at_peak(run(Masked(nn.Linear(WIDTH, CLASSES)), data(WIDTH, batch_size=ROWS)), device)
     rows = rows[(rows.source == line_of(Masked.loss, "softmax")) & (rows.category == "activations")]
-    assert list(rows.op[:2]) == ["softmax", "mul"]
+    assert list(rows.op[:2]) == ["softmax", "input of mul"]
+
+
+@needs_lines
+def test_what_has_no_node_is_named_after_what_keeps_it(run, device):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(result := x.exp())
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    model = Lit(nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, CLASSES).requires_grad_(False)))
+    model.loss = lambda batch: Exp.apply(model.net(batch[0])).float().square().sum()
+    rows = at_peak(run(model, data(WIDTH, batch_size=ROWS), precision="bf16-mixed"), device)
+    found = set(zip(rows.layer, rows.op, rows["shape"], strict=True))
+    assert {("net.1", "input of addmm", f"[{CLASSES}, {HIDDEN}]"), ("", "exp", f"[{ROWS}, {CLASSES}]")} <= found
+
+
+def test_the_optimizers_scratch_has_the_shape_of_what_it_updates(run, device):
+    model = Lit(nn.Sequential(nn.Linear(512, 2048, bias=False), nn.Linear(2048, 512, bias=False)))
+    model.configure_optimizers = lambda: torch.optim.Adam([model.net[1].weight], foreach=False)
+    rows = at_peak(run(model, data(512, batch_size=2)), device).query("op == 'optimizer_step' and bytes > 100_000")
+    assert list(rows["shape"]) == ["[512, 2048]"] * 2
+
+
+def test_tensors_without_an_address_do_no_harm(run):
+    model = Lit()
+    model.loss = lambda batch: torch.func.jvp(model.net, (batch[0],), (torch.ones_like(batch[0]),))[1].square().mean()
+    assert run(model).batches.peak_bytes.count() == 3
 
 
 def test_allocations_add_up_to_each_peak_and_are_saved(run, tmp_path):

@@ -62,7 +62,11 @@ def run(callbacks, stage, bucket=BUCKET, precision="32-true"):
     torch.manual_seed(0)
     strategy = Strategy(stage=stage, reduce_bucket_size=bucket, parallel_devices=DEVICES, logging_batch_size_per_gpu=8)
     strategy.config["zero_optimization"]["stage3_param_persistence_threshold"] = 1000
-    options = {"accelerator": DEVICES[0].type, "devices": "auto" if ON_CUDA else 2, "use_distributed_sampler": False}
+    options = {
+        "accelerator": DEVICES[0].type,
+        "devices": "auto" if ON_CUDA else len(DEVICES),
+        "use_distributed_sampler": False,
+    }
     runner = trainer(*callbacks, fingerprint := Fingerprint(), strategy=strategy, precision=precision, **options)
     runner.fit(Lit(Net()), data(64, WIDTH, batch_size=8), data(64, WIDTH, batches=1, batch_size=8))
     runner.strategy.model.destroy()
@@ -86,7 +90,7 @@ if __name__ == "__main__":
     else:
         from oracle import Oracle as Truth
 
-        DEVICES = [torch.device("cpu")] * 2
+        DEVICES = [torch.device("cpu")] * int(os.environ["WORLD_SIZE"])
         distributed.init_process_group("gloo")
     results = {}
     for name in sys.argv[2:] or JOBS:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from lightning_memviz.capture.torch_private.tensors import has_storage, inner_tensors, is_fake
+from lightning_memviz.capture.torch_private.tensors import has_address, inner_tensors, is_fake
 from lightning_memviz.model.origins import Layout
 
 _MAX_DEPTH = 3
@@ -41,7 +41,7 @@ def _collect(values: Iterable[Any], found: list[Tensor], depth: int) -> None:
             is_plain = kind is Tensor or kind is Parameter
             items: Any = None if is_plain else inner_tensors(value)
             is_dense = items is None and value.layout is torch.strided and not value.is_nested
-            if is_dense and not is_fake(value) and has_storage(value):
+            if is_dense and not is_fake(value) and has_address(value):
                 found.append(value)
         else:
             items = value if kind is list or kind is tuple else dict.values(value) if issubclass(kind, dict) else None

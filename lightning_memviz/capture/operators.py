@@ -11,7 +11,7 @@ from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layouts import dense_tensors, layout, layout_of_storage
 from lightning_memviz.capture.lines import LineLog
-from lightning_memviz.capture.torch_private.autograd import results_of, saved_by, saved_result, sequence_nr_of
+from lightning_memviz.capture.torch_private.autograd import results_of, saved_in_groups, sequence_nr_of
 from lightning_memviz.capture.torch_private.modules import child_modules
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.origins import ForwardCall, Layout, Operator, Origins, Place, SeenTensor
@@ -60,9 +60,11 @@ class OperatorReader:
                 layouts += results[node]
                 if name not in _VIEWS:
                     call = ForwardCall(name, time, line, unfolded.get(node) or results[node])
-                    layouts += self.note_tensors(saved_by(node), call)
-                    if result := saved_result(node):
-                        call.address = next((each.data_ptr() for each in dense_tensors(result)), 0)
+                    arguments, result, others = saved_in_groups(node)
+                    layouts += self.note_tensors(arguments, call, are_arguments=True) if arguments else ()
+                    layouts += self.note_tensors(others, call) if others else ()
+                    if result and self.note_tensors(result, call):
+                        call.address = self._origins.seen[-1].address
                     if time and number not in known and number == sequence_nr_of(node):
                         known.add(number)
                         new_calls[number] = call
@@ -77,14 +79,16 @@ class OperatorReader:
         with without_overrides():
             self.note_tensors(result, maker)
 
-    def note_tensors(self, value: Any, call: ForwardCall | None = None) -> list[Layout]:
+    def note_tensors(self, value: Any, call: ForwardCall | None = None, *, are_arguments: bool = False) -> list[Layout]:
         """Those in a tensor or a container. Turn off overrides first."""
         layouts, time = [], now()
         for each in dense_tensors(value):
             layouts.append(own := layout(each.shape, each.dtype))
             storage = each.untyped_storage()
             whole = own if own.size == storage.nbytes() else layout_of_storage(each)
-            self._origins.seen.append(SeenTensor(time, storage.data_ptr(), whole, call))
+            if are_arguments and len(whole.shape) == 2 and not each.is_contiguous():  # a product keeps `weight.t()`
+                whole = layout(whole.shape[::-1], each.dtype) if whole is own else whole
+            self._origins.seen.append(SeenTensor(time, storage.data_ptr(), whole, call, are_arguments))
         return layouts
 
 

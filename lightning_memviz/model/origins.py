@@ -46,12 +46,13 @@ class ForwardCall:
 
 @dataclass(slots=True)
 class SeenTensor:
-    """A tensor that was alive at that time, with an operator that may have made it."""
+    """A tensor that was alive at that time, with an operator that kept it."""
 
     time: int
     address: int
     layout: Layout
     call: ForwardCall | None
+    is_argument: bool  # of that operator, which then has not made it
 
 
 class Origin(NamedTuple):

@@ -3,6 +3,7 @@
 A block's time tells its line. Its size tells which of the tensors that were made at that line it is.
 """
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,19 +13,21 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_memviz.model.blocks import Ints, Mask
-from lightning_memviz.model.labels import COMMUNICATION, IN_BACKWARD, IN_OPTIMIZER, PARAMETERS, PHASES
+from lightning_memviz.model.events import StorageSlice
+from lightning_memviz.model.labels import COMMUNICATION, GRADIENTS, IN_BACKWARD, IN_OPTIMIZER, OPTIMIZER, PHASES
 from lightning_memviz.model.names import lineage
-from lightning_memviz.model.origins import NOWHERE, Layout, Line, Origin, Place, Places, SeenTensor
+from lightning_memviz.model.origins import NOWHERE, ForwardCall, Layout, Line, Origin, Place, Places, SeenTensor
 from lightning_memviz.replay.draft import Draft
 
 _OPTIMIZER_STEP = "optimizer_step"
 _MAX_SEMAPHORES = 4096  # in bytes
+_RESOLUTION = 1000  # of the CUDA allocator's times, in nanoseconds
 
 
 class _Candidate(NamedTuple):
     op: str
     layout: Layout
-    address: int = 0  # where that is certain
+    call: ForwardCall | None = None
 
 
 def describe(draft: Draft) -> None:
@@ -75,21 +78,25 @@ class _Matcher:
         layers = draft.layers_at([call.time for call in origins.calls]).tolist()
         for call, layer in zip(origins.calls, layers, strict=True):
             for layout in call.results:
-                self._results[layer, call.line, layout.size].append(_Candidate(call.name, layout, call.address))
+                self._results[layer, call.line, layout.size].append(_Candidate(call.name, layout, call))
 
-        self._seen: dict[int, list[tuple[SeenTensor, int]]] = defaultdict(list)  # by address, with the call's layer
-        layers = draft.layers_at([seen.call.time if seen.call else 0 for seen in origins.seen]).tolist()
-        for seen, layer in zip(origins.seen, layers, strict=True):
-            self._seen[seen.address].append((seen, layer))
+        self._seen: dict[int, list[SeenTensor]] = defaultdict(list)  # by address
+        for seen in origins.seen:
+            self._seen[seen.address].append(seen)
 
     @cached_property
-    def _parameters(self) -> dict[int, list[_Candidate]]:
-        by_size = defaultdict(list)
-        for slices in self._draft.recording.scans[0].storages.get(self._draft.device, {}).values():
-            for each in slices:
-                if each.category == PARAMETERS and each.layout:
-                    by_size[each.size].append(_Candidate(_OPTIMIZER_STEP, each.layout))
-        return by_size
+    def _updated(self) -> dict[int, list[_Candidate]]:
+        """What the optimizer works on, by size. Its state is in its own order. Without state, the gradients tell."""
+        found: dict[int, list[_Candidate]] = {}
+        for category in (GRADIENTS, OPTIMIZER):
+            layouts: dict[int, dict[Hashable, Layout]] = defaultdict(dict)
+            for scan in reversed(self._draft.recording.scans):
+                for slices in scan.storages.get(self._draft.device, {}).values():
+                    if slices[0].category == category and (layout := _layout_of(slices)):
+                        layouts[layout.size][slices[0].layer, slices[0].tensor.partition(".")[0]] = layout
+            for size, by_parameter in layouts.items():
+                found[size] = [_Candidate(_OPTIMIZER_STEP, each) for each in by_parameter.values()]
+        return found
 
     def origins(self) -> Iterator[tuple[int, Origin]]:
         for alike in self._alike.values():
@@ -100,16 +107,16 @@ class _Matcher:
                 candidates = [_Candidate(operator.name, each) for each in operator.layouts if each.size == size]
                 yield from self._match(alike, blocks, candidates, operator.name)
             elif phase == IN_OPTIMIZER:
-                yield from self._match(alike, blocks, self._parameters[size], _OPTIMIZER_STEP)
+                yield from self._match(alike, blocks, self._updated.get(size, []), _OPTIMIZER_STEP)
             else:
                 for part, candidates in self._split(blocks, self._results_at(layer, phase, line, size)):
                     yield from self._match(alike, part, candidates, "")
 
     def _split(self, blocks: list[int], candidates: list[_Candidate]) -> Iterator[tuple[list[int], list[_Candidate]]]:
         """At each result whose address is known. Operators in place and tensors without a node upset the order."""
-        known = {each.address: at for at, each in enumerate(candidates) if each.address} if len(blocks) > 1 else {}
+        known = {each.call.address: at for at, each in enumerate(candidates) if each.call and each.call.address}
         start = first = 0
-        if known:
+        if known and len(blocks) > 1:
             addresses = self._draft.blocks.address[blocks].tolist()
             last_at = {address: position for position, address in enumerate(addresses)}
             for position, address in enumerate(addresses):
@@ -131,12 +138,14 @@ class _Matcher:
             if self._draft.blocks.category[block] == COMMUNICATION:
                 yield block, Origin(line=line)
                 continue
-            seen_op, seen = self._as_seen(block, line, alike.size, alike.layer)
+            sighting = self._sighting(block, alike.size)
+            seen = sighting.layout if sighting else None
             if (dtype := seen.dtype if seen else None) not in by_dtype:
                 by_dtype[dtype] = [each for each in all_candidates if each.layout.dtype == dtype]
             count = len(candidates := by_dtype[dtype])
-            if not candidates:
-                origin = Origin(op or seen_op, seen or self._as_raw_bytes(block, alike.size), line)
+            is_their_argument = count and sighting and sighting.is_argument and sighting.call is candidates[0].call
+            if not candidates or is_their_argument:
+                origin = Origin(op or self._op_of(block, sighting), seen or self._as_raw_bytes(block, alike.size), line)
             elif operator:  # its candidates are in the order of their likelihood
                 origin = Origin(op, candidates[min(position, count - 1)].layout, line)
             elif len(blocks) == count or (op == _OPTIMIZER_STEP and not len(blocks) % count):
@@ -166,16 +175,29 @@ class _Matcher:
         outer = (self._draft.layers.get(name, 0) for name in lineage(self._layer_names[layer]))
         return next(filter(None, (self._results[each, line, size] for each in outer)), [])
 
-    def _as_seen(self, block: int, line: Line | None, size: int, layer: int) -> tuple[str, Layout | None]:
-        """The tensor that was found at the block's address. What saved it has made it if both have one place."""
-        blocks, found = self._draft.blocks, None
+    def _sighting(self, block: int, size: int) -> SeenTensor | None:
+        """The tensor that was found at the block's address, as the first operator to keep it had it."""
+        blocks = self._draft.blocks
         start, end = self._times[blocks.allocated_at[block]], self._times[blocks.freed_at[block]]
-        for seen, seen_in in self._seen.get(int(blocks.address[block]), ()):
-            if start <= seen.time < end and seen.layout.size == size:
-                if seen.call and seen_in == layer and seen.call.line in (line, None):
-                    return seen.call.name, seen.layout
-                found = found or seen.layout
-        return "", found
+        at_address = self._seen.get(int(blocks.address[block]), ())
+        found = (each for each in at_address if start <= each.time < end and each.layout.size == size)
+        return min(found, key=lambda each: (each.call.time if each.call else end, each.is_argument), default=None)
+
+    def _op_of(self, block: int, seen: SeenTensor | None) -> str:
+        """For a block that is no node's result. An operator has made what it keeps, unless that is older than it."""
+        if not seen or not seen.call:
+            return ""
+        is_older = self._times[self._draft.blocks.allocated_at[block]] + _RESOLUTION < seen.call.time
+        return f"input of {seen.call.name}" if seen.is_argument or is_older else seen.call.name
+
+
+def _layout_of(slices: list[StorageSlice]) -> Layout | None:
+    """Of a whole storage. One that is divided among parameters is flat."""
+    first = slices[0].layout
+    if len(slices) == 1 or not first:
+        return first
+    size = sum(each.size for each in slices)
+    return Layout((size * math.prod(first.shape) // first.size,), first.dtype, size)
 
 
 def _what_they_share(candidates: Sequence[_Candidate], seen: Layout | None, line: Line | None) -> Origin:

@@ -110,7 +110,8 @@ def test_compiled_code_is_exact_and_compiled_once():
 def test_inductor():
     torch.compiler.reset()
     profile = exact_run(Lit(torch.compile(Stack(2))), data(32, 64))
-    assert on_device(profile, layer="net", category="activations") >= 2 * 16 * 32 * 256 * 4
+    for block in range(2):
+        assert on_device(profile, layer=f"net.blocks.{block}.up", category="activations") == 16 * 32 * 256 * 4
 
 
 def test_peaks_are_measured_beside_lightnings_profiler():

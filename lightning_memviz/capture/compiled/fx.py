@@ -1,8 +1,9 @@
 """The plan of an FX graph that runs as Python, as with ``aot_eager``. Each of its nodes names its module."""
 
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,11 +12,17 @@ from lightning_memviz.capture.frames import is_frameworks_file
 from lightning_memviz.capture.layouts import layout
 from lightning_memviz.capture.torch_private.generated import nodes_by_line
 from lightning_memviz.capture.torch_private.modules import is_wrapper_child
-from lightning_memviz.model.names import common_parent, joined, lineage
+from lightning_memviz.model.names import joined
 from lightning_memviz.model.origins import Layout, Line, Operator
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
-_VARIABLE = re.compile(r"^(?:getattr\()*(?:L\['args'\]\[\d+\]|[LG]\['[^']*'\])|slice\([^)]*\)|\b_modules\b")
+_VARIABLE = re.compile(r"L\['args'\]\[\d+\]|[LG]\['[^']*'\]")
+_NO_PART_OF_A_NAME = re.compile(r"\bgetattr\(|slice\([^)]*\)|\b_modules\b")
+
+
+class _Path(NamedTuple):
+    variable: str
+    layer: str  # below the module in that variable
 
 
 def fx_plan(
@@ -29,17 +36,11 @@ def fx_plan(
         forward: For a backward graph, the plan of its forward.
     """
     nodes = nodes_by_line(module)
-    paths = {number: _module_paths(node) for number, node in nodes.items()}
-    if forward:
-        root = forward.root
-    else:  # a compiled function may get the module as an argument, and then only the weights tell which it is
-        weighted, innermost = {layers[0] for layers in weights if layers}, {each[0] for each in paths.values() if each}
-        roots = [running, *lineage(common_parent(weighted))]
-        root = max(roots, key=lambda root: len(weighted & {joined(root, path) for path in innermost}))
-
-    plan = Plan(root=root, is_forward=any(node.name.startswith("primals") for node in module.graph.nodes))
+    roots = forward.roots if forward else _roots(module, nodes.values(), running, weights)
+    plan = Plan(roots=roots, is_forward=any(node.name.startswith("primals") for node in module.graph.nodes))
     for number, node in nodes.items():
-        layer = next((name for path in paths[number] if (name := joined(root, path)) in names), None)
+        layers = (joined(roots[path.variable], path.layer) for path in _module_paths(node) if path.variable in roots)
+        layer = next((name for name in layers if name in names), None)
         # Only AOTAutograd's graphs have values. In Dynamo's own, autograd sees each operator as usual.
         op = str(getattr(node.target, "__name__", "")).partition(".")[0].strip("_")
         operator = Operator(op, _layouts(node.meta["val"])) if "val" in node.meta else None
@@ -47,11 +48,28 @@ def fx_plan(
     return plan
 
 
-def _module_paths(node: Any) -> list[str]:
-    """The innermost comes first. ``L['self']._modules['blocks'][0]`` becomes ``blocks.0``."""
+def _roots(module: Any, nodes: Iterable[Any], running: str, weights: Sequence[Sequence[str]]) -> dict[str, str]:
+    """A compiled function may get modules as arguments, and then only their weights tell which they are."""
+    layers_of = dict(zip(module.graph.find_nodes(op="placeholder"), weights, strict=False))
+    votes: dict[str, Counter[str]] = defaultdict(Counter)
+    for node in nodes:
+        for variable, path in _module_paths(node)[:1]:
+            layers = (layer for each in node.all_input_nodes for layer in layers_of.get(each, ()))
+            fitting = (layer for layer in layers if not path or f".{layer}".endswith(f".{path}"))
+            votes[variable].update(layer.removesuffix(path).removesuffix(".") for layer in fitting)
+    roots = {variable: found.most_common(1)[0][0] for variable, found in votes.items() if found}
+    return roots or dict.fromkeys(votes if len(votes) == 1 else (), running)
+
+
+def _module_paths(node: Any) -> list[_Path]:
+    """The innermost comes first. ``L['self']._modules['blocks'][0]`` is ``blocks.0`` in ``L['self']``."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    words = (re.findall(r"[^][.,()'\s]+", _VARIABLE.sub("", path)) for path, _ in reversed(stack.values()))
-    return [".".join(word for word in each if not is_wrapper_child(word)) for each in words]
+    paths = []
+    for text, _ in reversed(stack.values()):
+        variable = found[0] if (found := _VARIABLE.search(text)) else ""
+        words = re.findall(r"[^][.,()'\s]+", _NO_PART_OF_A_NAME.sub("", text.replace(variable, "", 1)))
+        paths.append(_Path(variable, ".".join(word for word in words if not is_wrapper_child(word))))
+    return paths
 
 
 def _line_of(node: Any) -> Line | None:

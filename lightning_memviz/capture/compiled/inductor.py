@@ -8,6 +8,7 @@ import torch
 from lightning_memviz.capture.compiled.graph_text import parse
 from lightning_memviz.capture.compiled.owners import Classes, values_of
 from lightning_memviz.capture.compiled.plan import Plan, Step, Value
+from lightning_memviz.capture.frames import is_frameworks_file
 from lightning_memviz.capture.layouts import layout
 from lightning_memviz.model.names import common_parent
 from lightning_memviz.model.origins import Layout, Operator
@@ -16,6 +17,7 @@ _ALLOCATION = re.compile(r"(\w+) = empty_strided\w*\(\((.*?)\), \(.*\), .*?torch
 _KERNEL = re.compile(
     r"(?:\w+ = )?(?:(?:cpp|triton_\w{3})_(fused\w*)_\d+|extern_kernels\.(\w+)|(?:torch\.ops\.\w+|aten)\.(\w+))"
 )
+_MAX_NAME = 48  # a fused kernel is named after all its operators
 _WORD = re.compile(r"\w+")
 
 
@@ -37,7 +39,10 @@ def inductor_plan(
     if forward:
         return Plan(_steps(code, first_line, forward.saved))
     named = {name: layers for name, layers in zip(graph.arguments, weights, strict=True) if layers}
-    values = values_of(graph, named, classes)
+    values = {
+        name: value._replace(line=None) if value.line and is_frameworks_file(value.line[0]) else value
+        for name, value in values_of(graph, named, classes).items()
+    }
     results = [values.get(name, Value()) for name in graph.results]
     return Plan(
         steps=_steps(code, first_line, {name: values[name] for name in named}),
@@ -62,6 +67,7 @@ def _steps(code: str, first_line: int, known: Mapping[str, Value]) -> dict[int, 
             if read := [value for value in read if value.is_weight] or read:
                 layer, line = common_parent(value.layer or "" for value in read), read[0].line
             op = re.sub("_+", "_", "".join(kernel.groups(""))).strip("_")
+            op = op if len(op) <= _MAX_NAME else f"{op[:_MAX_NAME].rpartition('_')[0]}..."
             for each, layouts in {**waiting, number: []}.items():
                 steps[each] = Step(layer, (line, Operator(op, layouts)))
             waiting = {}

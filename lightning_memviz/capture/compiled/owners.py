@@ -79,10 +79,13 @@ def values_of(graph: Graph, weights: Mapping[str, Sequence[str]], classes: Class
     for node in graph.nodes:
         for name in node.inputs:
             users[name].append(node.name)
+    for node in graph.nodes:
         if node.name in values:
             continue
         if node.op in _VIEWS and node.inputs:  # its memory is that of its base
             values[node.name] = values.get(node.inputs[0], Value())
+        elif not users[node.name] and len(node.inputs) == 1 and node.inputs[0] in after:  # such as ReLU's mask
+            values[node.name] = Value(values.get(node.inputs[0], Value()).layer, node.op, node.line)
         elif node.name in before:
             values[node.name] = Value(
                 _between(node, before[node.name], after.get(node.name), classes), node.op, node.line
@@ -117,7 +120,8 @@ def _weights_and_anchors(
         if tied := weights.get(used[0]):  # the layers that share a weight use it one after another
             layer = tied[min(uses[used[0]], len(tied) - 1)]
             uses[used[0]] += 1
-        values[node.name] = Value(layer, node.op, node.line, is_weight=len(used) == len(node.inputs))
+        op = values[used[0]].op if node.op in _VIEWS else node.op
+        values[node.name] = Value(layer, op, node.line, is_weight=len(used) == len(node.inputs))
         values.update((name, values[name]._replace(line=values[name].line or node.line)) for name in used)
         if len(used) < len(node.inputs):
             anchors[node.name] = _Anchor(position, layer, node)

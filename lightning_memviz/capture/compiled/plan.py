@@ -29,4 +29,4 @@ class Plan:
     # For the plan of its backward:
     is_forward: bool = False
     saved: dict[str, Value] = field(default_factory=dict)  # by name
-    root: str = ""  # the layer that the graph's own names of modules start from
+    roots: dict[str, str] = field(default_factory=dict)  # the layer in each variable that names of modules start from

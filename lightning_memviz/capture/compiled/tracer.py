@@ -72,7 +72,7 @@ class CompiledTracer:
             call.graph_text or id(call.module),
             running,
             weights,
-            forward and (forward.root, *forward.saved.values()),
+            forward and (*forward.roots.values(), *forward.saved.values()),
         )
         plans = _plans.setdefault(frame.f_code, {})
         if key not in plans:

@@ -64,8 +64,10 @@ class DeepSpeed(Strategy):
             result.claim(bucket, "", COMMUNICATION, BUCKETS, whole=True)
         sizes = self._bucket_sizes()
         for parameter, part in self._parameters.values():
-            if partition_of(parameter) is not None:
-                result.claim(parameter, part.layer, COMMUNICATION, "", padding_of="")
+            if (partition := partition_of(parameter)) is not None:
+                # With only one rank, a gathered parameter is a view of its shard.
+                if parameter.untyped_storage().data_ptr() != partition.untyped_storage().data_ptr():
+                    result.claim(parameter, part.layer, COMMUNICATION, "", padding_of="")
             elif parameter.grad is not None and parameter.grad.untyped_storage().nbytes() in sizes:
                 result.claim(parameter.grad, "", COMMUNICATION, BUCKETS, whole=True)
 

@@ -15,6 +15,15 @@ from lightning_memviz.capture.torch_private.tensors import without_overrides
 # Newer torch frees a node by recursion once Python has seen it. A chain of about 50,000 then overflows the stack.
 MAX_VISITED_NODES = 20_000
 _RESULT = "_raw_saved_result"
+# A slot has the name of the operator's argument or result. These are the usual names of arguments.
+_ARGUMENTS = frozenset(
+    f"_raw_saved_{name}"
+    for names in (
+        ("self", "other", "input", "weight", "bias", "mat1", "mat2", "batch1", "batch2", "tensor1", "tensor2"),
+        ("query", "key", "value", "attn_bias", "attn_mask", "mask", "condition", "target", "index", "exponent"),
+    )
+    for name in names
+)
 
 RUN_BACKWARD = Functions(("torch.autograd.graph",), ("_engine_run_backward",))
 
@@ -76,9 +85,21 @@ def saved_by(node: Any) -> list[Any]:
     return _saved_in(node, _saved_slots(type(node)))
 
 
-def saved_result(node: Any) -> list[Any]:
-    """The operator's own result, if the node keeps that."""
-    return _saved_in(node, [_RESULT]) if _RESULT in _saved_slots(type(node)) else []
+def saved_in_groups(node: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """The same, divided into the operator's arguments, its own result, and all else that it made."""
+    arguments, result, others = _grouped_slots(type(node))
+    return (
+        arguments and _saved_in(node, arguments),
+        result and _saved_in(node, result),
+        others and _saved_in(node, others),
+    )
+
+
+@cache_by_class
+def _grouped_slots(kind: Any) -> list[list[str]]:
+    slots = _saved_slots(kind)
+    groups = (_ARGUMENTS, {_RESULT}, set(slots) - _ARGUMENTS - {_RESULT})
+    return [[name for name in slots if name in group] for group in groups]
 
 
 def _saved_in(node: Any, slots: list[str]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import C
 
 
@@ -42,8 +43,13 @@ def is_fake(tensor: Tensor) -> bool:
     return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
 
 
-def has_storage(tensor: Tensor) -> bool:
-    return bool(C._has_storage(tensor))
+def has_address(tensor: Tensor) -> bool:
+    """A wrapper of ``torch.func`` has none, and neither has a tangent that is all zero."""
+    try:
+        return bool(C._has_storage(tensor) and tensor.untyped_storage().data_ptr())
+    except RuntimeError as error:
+        raise_if_from_a_signal(error)
+        return False
 
 
 def is_view(tensor: Tensor) -> bool:
