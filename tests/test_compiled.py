@@ -103,13 +103,20 @@ def test_a_compiled_function_may_get_several_modules(device):
 
 
 def test_torchs_own_blocks_under_inductor(device):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            block = nn.TransformerEncoderLayer(16, 2, 512, 0.0, batch_first=True)
+            self.encoder = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
+
+        def forward(self, x):
+            return self.encoder(x)
+
     torch.compiler.reset()
-    block = nn.TransformerEncoderLayer(16, 2, 512, 0.0, batch_first=True)
-    model = Lit(torch.compile(nn.Sequential(nn.TransformerEncoder(block, 2, enable_nested_tensor=False))))
-    rows = fit(model, data(256, 16, batch_size=4), accelerator=device.type, devices=1).profile.allocations
-    rows = rows.query("trace == 2 and category == 'activations'")
+    profile = fit(Lit(torch.compile(Net())), data(256, 16, batch_size=4), accelerator=device.type, devices=1).profile
+    rows = profile.allocations.query("trace == 2 and category == 'activations'")
     for index in range(2):  # ReLU's result and its mask
-        assert rows[rows.layer.str.startswith(f"net.0.layers.{index}")].bytes.sum() >= 4 * 256 * 512 * (4 + 1)
+        assert rows[rows.layer.str.startswith(f"net.encoder.layers.{index}")].bytes.sum() >= 4 * 256 * 512 * (4 + 1)
     assert not rows.source.str.contains("/torch/").any()
 
 
