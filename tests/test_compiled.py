@@ -115,8 +115,8 @@ def test_torchs_own_blocks_under_inductor(device):
     torch.compiler.reset()
     profile = fit(Lit(torch.compile(Net())), data(256, 16, batch_size=4), accelerator=device.type, devices=1).profile
     rows = profile.allocations.query("trace == 2 and category == 'activations'")
-    for index in range(2):  # ReLU's result and its mask
-        assert rows[rows.layer.str.startswith(f"net.encoder.layers.{index}")].bytes.sum() >= 4 * 256 * 512 * (4 + 1)
+    masks = rows[rows.dtype == "bool"]  # of ReLU
+    assert sorted(layer.split(".")[:4] for layer in masks.layer) == [["net", "encoder", "layers", at] for at in "01"]
     assert not rows.source.str.contains("/torch/").any()
 
 
