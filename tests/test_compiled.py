@@ -102,21 +102,23 @@ def test_a_compiled_function_may_get_several_modules(device):
         assert held(profile, layer=layer, category="activations") == 16 * 64 * width * 4
 
 
+class TorchsEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        block = nn.TransformerEncoderLayer(16, 2, 512, 0.0, batch_first=True)
+        self.enc = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
+
+    def forward(self, x):
+        return self.enc(x)
+
+
 def test_torchs_own_blocks_under_inductor(device):
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            block = nn.TransformerEncoderLayer(16, 2, 512, 0.0, batch_first=True)
-            self.encoder = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
-
-        def forward(self, x):
-            return self.encoder(x)
-
     torch.compiler.reset()
-    profile = fit(Lit(torch.compile(Net())), data(256, 16, batch_size=4), accelerator=device.type, devices=1).profile
+    model = Lit(torch.compile(TorchsEncoder()))
+    profile = fit(model, data(256, 16, batch_size=4), accelerator=device.type, devices=1).profile
     rows = profile.allocations.query("trace == 2 and category == 'activations'")
     masks = rows[rows.dtype == "bool"]  # of ReLU
-    assert sorted(layer.split(".")[:4] for layer in masks.layer) == [["net", "encoder", "layers", at] for at in "01"]
+    assert sorted(layer.split(".")[:4] for layer in masks.layer) == [["net", "enc", "layers", at] for at in "01"]
     assert not rows.source.str.contains("/torch/").any()
 
 
