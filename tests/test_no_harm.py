@@ -414,6 +414,22 @@ print((row.peak_bytes - row.start_bytes) // 1000)
     assert python("-c", script).stdout.strip() == "[False, False] 12"
 
 
+@pytest.mark.parametrize("last_words", ["pass", "profiler.step()"])
+def test_nothing_is_recorded_once_python_exits(python, last_words):
+    script = f"""
+import atexit, sys, time, torch
+@atexit.register  # before the package is imported, so it runs after the package's own handlers
+def slow_handler():
+    {last_words}
+    for _ in range(50):
+        (lambda: time.sleep(0.01))()
+    print(torch._C._autograd._profiler_enabled(), sys.gettrace())
+from lightning_memviz import MemoryProfiler
+profiler = MemoryProfiler(torch.nn.Linear(4, 4), verbose=False).__enter__()
+"""
+    assert python("-c", script).stdout.strip() == "False None"
+
+
 def test_users_counters_and_collector_are_left_alone(monkeypatch):
     for name in ("gc.collect", "gc.get_objects", "torch.cuda.reset_peak_memory_stats", "torch.cuda.synchronize"):
         monkeypatch.setattr(name, broken)

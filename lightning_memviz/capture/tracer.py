@@ -1,5 +1,6 @@
 """Traces one batch: the allocator's events, the running layers and the tensor scans, from start to stop."""
 
+import atexit
 from types import FrameType
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.capture.sources import source_for
 from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, require_few_enough
+from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from lightning_memviz.capture.torch_private.autograd import OPTIMIZER_STEP, is_in_backward, optimizer_arguments
 from lightning_memviz.model.events import OptimizerStep, PhaseChange, Recording, Scan, Storages
 from lightning_memviz.model.labels import IN_OPTIMIZER
@@ -27,6 +29,8 @@ class Tracer:
     Args:
         protect: Wraps each hook that runs inside the user's code, so that no error of ours gets out of it.
     """
+
+    python_is_exiting = False
 
     def __init__(self, scanner: TensorScanner, not_recorded: NotRecorded | None, protect: Protect) -> None:
         self.scanner = scanner
@@ -49,6 +53,9 @@ class Tracer:
         if (total := counters.allocated(device)) is not None:
             self._recording.start_totals[str(device)] = total
         self._add_scan(storages)
+        if Tracer.python_is_exiting:
+            self._give_up(NotRecorded("Python was exiting"))
+            return
         if self.scanner.adapter.follow_optimizers:
             self.calls.follow(OPTIMIZER_STEP, self._before_optimizer)
         for strategy in self.scanner.strategies:
@@ -178,3 +185,15 @@ def _convert_times(recording: Recording, clock: Clock) -> None:
     instants: list[Any] = [*recording.scans, *recording.freed_storages, *origins.seen, *calls.values()]
     for instant, time in zip(instants, clock.of_many([each.time for each in instants]), strict=True):
         instant.time = time
+
+
+@atexit.register
+def _before_exit() -> None:
+    """torch ends in a segmentation fault if the interpreter exits with a profiler session running.
+
+    Other exit handlers run after this one, so nothing may be left that could start a session again.
+    """
+    Tracer.python_is_exiting = True
+    for running in (CallTracer.running, CpuProfiler.running):
+        if running:
+            running.stop()

@@ -1,6 +1,5 @@
 """The CPU's event source: a session of torch's profiler, which gives way to anyone else's."""
 
-import atexit
 import os
 import threading
 from types import FrameType
@@ -125,13 +124,6 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     while _forking:
         _forking.pop().resume()
-
-
-@atexit.register
-def _before_exit() -> None:
-    """torch ends in a segmentation fault if the interpreter exits with a session running."""
-    if CpuProfiler.running:
-        CpuProfiler.running.stop()
 
 
 if hasattr(os, "register_at_fork"):
