@@ -90,6 +90,8 @@ class Forecast:
         self.device = self._lines[0].view.table.device
 
         self.notes = ["It leaves out fragmentation, and what lies outside torch's allocator, such as the CUDA context."]
+        if a.plan or b.plan:
+            self.notes.append("It is extended from a plan, which was made on an emulated GPU.")
         if self.device != HOST:
             self.notes.append(
                 "The range allows for the rounding of blocks, and for workspaces that stop growing. "

@@ -38,6 +38,7 @@ _BATCHES = [
     "complete",
     "warmup",
     "shapes",
+    "plan",
 ]
 _HISTORY = [
     "rank",
@@ -61,6 +62,7 @@ _NOT_INTEGER = [
     "peak_layer",
     "complete",
     "warmup",
+    "plan",
     "shapes",
     "seconds",
     "code",

@@ -1,8 +1,9 @@
-"""The command line. Exit 0 is success, 1 an exceeded budget, and 2 bad input."""
+"""The command line. Exit 0 is success, 1 an exceeded budget or a job that does not fit, and 2 bad input."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 from lightning_memviz import __version__
@@ -24,9 +25,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
-        from lightning_memviz.cli import commands  # numpy loads only once there is work to do
-
-        status: int = getattr(commands, arguments.command)(arguments)
+        # numpy loads only once there is work to do.
+        home = import_module(f"{__name__}.{'plan' if arguments.command == 'plan' else 'commands'}")
+        status: int = getattr(home, arguments.command)(arguments)
         return status
     except (MemvizError, OSError) as error:
         print(f"lightning-memviz: {printable(str(error))}", file=sys.stderr)
@@ -36,14 +37,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="lightning-memviz",
-        description="Work with saved memory profiles. No command imports torch.",
+        description="Work with saved memory profiles, or plan a job before it runs. Only `plan` needs torch.",
         **_examples("summary lightning_logs", "forecast runs/batch2 runs/batch4 --budget 40GiB"),
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, runs: Sequence[str], *examples: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", **_examples(*examples))
+        sub = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", **_examples(*examples)
+        )
         for run in runs:
             sub.add_argument(run, metavar=run.upper(), help=_RUN)
         sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
@@ -81,6 +84,27 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--tolerance", metavar="AMOUNT", help="growth allowed over the baseline: 2%% or 100MiB (default: 0)"
     )
+
+    sub = command(
+        "plan",
+        "tell whether a training script will fit on a GPU, without one",
+        [],
+        "plan --gpu H100 train.py --batch-size 8",
+        "plan --gpu A100-40GB --largest 1:256 train.py --batch-size {}",
+        "plan --gpus 8 -m project.cli fit --config large.yaml",
+    )
+    sub.allow_abbrev = False
+    sub.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
+    sub.add_argument("--gpu", metavar="NAME", default="H100", help="such as T4, A100-80GB or B200 (default: H100)")
+    sub.add_argument("--memory", metavar="SIZE", help=f"in place of the card's own. {_SIZES}")
+    sub.add_argument("--gpus", metavar="N", type=int, default=1, help='what devices="auto" stands for (default: 1)')
+    sub.add_argument(
+        "--allowance", metavar="SIZE", help="for the CUDA context and NCCL (default: 1GiB, and 2GiB on several GPUs)"
+    )
+    sub.add_argument("--largest", metavar="LOW:HIGH", help="find the largest value that fits in the place of {}")
+    sub.add_argument("-o", "--output", metavar="DIR", default="memviz-plan", help="default: memviz-plan")
+    sub.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    sub.add_argument("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="all that follows it is its own")
     return parser
 
 

@@ -1,14 +1,13 @@
-"""What each command does. ``cli`` parses the arguments and reports the errors."""
+"""The commands that read saved runs. ``cli`` parses the arguments and reports the errors."""
 
-import json
-import os
 import sys
 from argparse import Namespace
-from typing import Any, TextIO
+from typing import Any
 
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.analysis.forecast import Forecast
 from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
+from lightning_memviz.cli.output import print_result, show
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.findings import diagnose, missing_ranks
 from lightning_memviz.loading import open_job
@@ -28,6 +27,7 @@ def summary(arguments: Namespace) -> int:
     findings, worst = diagnose(job), job.worst
     measured = worst if worst and worst.peak is not None else None
     data = {
+        "plan": job.plan is not None,
         "peak_bytes": job.peak_bytes,
         "peak": worst.as_dict() if worst else None,
         "categories": dict(zip(CATEGORIES, measured.by_category, strict=True)) if measured else None,
@@ -36,7 +36,7 @@ def summary(arguments: Namespace) -> int:
         "findings": [finding._asdict() for finding in findings],
     }
     page = source / REPORT
-    return _print(arguments, data, text.summary(job, findings, str(page) if page.exists() else None, brief=False))
+    return print_result(arguments, data, text.summary(job, findings, str(page) if page.exists() else None, brief=False))
 
 
 def report(arguments: Namespace) -> int:
@@ -50,7 +50,7 @@ def report(arguments: Namespace) -> int:
         page = source / REPORT
     else:
         page = _write_page(arguments.output or f"{source}.html", outputs.page)
-    return _print(arguments, {"report": str(page)}, f"Wrote {printable(str(page))}")
+    return print_result(arguments, {"report": str(page)}, f"Wrote {printable(str(page))}")
 
 
 def compare(arguments: Namespace) -> int:
@@ -68,7 +68,7 @@ def compare(arguments: Namespace) -> int:
         "peak_moved": comparison.peak_moved,
         "rows": [row.as_dict() for row in comparison.rows],
     }
-    return _print(arguments, data, lines)
+    return print_result(arguments, data, lines)
 
 
 def forecast(arguments: Namespace) -> int:
@@ -89,7 +89,7 @@ def forecast(arguments: Namespace) -> int:
         ],
         "notes": predicted.notes,
     }
-    _print(arguments, data, verdicts.forecast(predicted, sizes, budget, largest))
+    print_result(arguments, data, verdicts.forecast(predicted, sizes, budget, largest))
     return 1 if largest == 0 else 0
 
 
@@ -113,12 +113,13 @@ def check(arguments: Namespace) -> int:
     passed = peak <= min(limits) and not ran_out
     data = {
         "ok": passed,
+        "plan": job.plan is not None,
         "peak_bytes": peak,
         "limit_bytes": min(limits),
         "out_of_memory": ran_out,
         "grew": [row.as_dict() for row in comparison.rows if row.delta_bytes > 0] if comparison else [],
     }
-    _print(arguments, data, verdicts.check(job, peak, min(limits), comparison, ran_out=ran_out))
+    print_result(arguments, data, verdicts.check(job, peak, min(limits), comparison, ran_out=ran_out))
     return 0 if passed else 1
 
 
@@ -140,7 +141,7 @@ def _known_peak(job: Job, name: str) -> int:
 def _open(path: str, arguments: Namespace) -> tuple[Job, FsPath]:
     job, source = open_job(path)
     if source.path != FsPath.of(path).path:
-        _show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
+        show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
     return job, source
 
 
@@ -154,7 +155,7 @@ def _open_pair(a: str, b: str, arguments: Namespace) -> tuple[Job, Job]:
 
 def _warn_of_damage(job: Job) -> None:
     for problem in (*job.problems, *missing_ranks.find(job)):
-        _show(printable(problem.message), sys.stderr)
+        show(printable(problem.message), sys.stderr)
 
 
 def _write_page(path: str, page: str) -> FsPath:
@@ -165,16 +166,3 @@ def _write_page(path: str, page: str) -> FsPath:
         raise MemvizError(f"{source}: will not overwrite a file that is not a page")
     source.write(text.as_bytes(page))
     return source
-
-
-def _show(lines: str, stream: TextIO | None = None) -> None:
-    """A reader that has gone away, as `head` does, must not change the exit status."""
-    try:
-        text.show(lines, stream)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
-
-
-def _print(arguments: Namespace, data: dict[str, Any], lines: str) -> int:
-    _show(json.dumps(data, indent=2) if arguments.json else lines)
-    return 0

@@ -9,7 +9,7 @@ from lightning_memviz.model.units import format_ranks
 
 
 def find(job: Job) -> Iterator[Finding]:
-    if not job.whole:
+    if not job.whole or job.plan:
         return
     absent = set(range(job.world_size)) - {capture.rank for capture in job.captures}
     absent -= {problem.rank for problem in job.problems}

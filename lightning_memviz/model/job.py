@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.blocks import BlockTable
 from lightning_memviz.model.labels import CATEGORIES, HOST, PHASES
-from lightning_memviz.model.run import Capture, Finding, Trace
+from lightning_memviz.model.run import Capture, Finding, Plan, Trace
 from lightning_memviz.model.tree import MemoryTree
 from lightning_memviz.model.view import TableView
 
@@ -75,6 +75,7 @@ class TracedBatch:
             "peak_reserved_bytes": self.table.peak_reserved,
             "complete": self.trace.complete,
             "warmup": self.trace.warmup,
+            "plan": self.capture.setup.plan is not None,
         }
 
     def tree(self, category: int | None = None, *, maxima: bool = False) -> MemoryTree:
@@ -114,6 +115,10 @@ class Job:
         self.problems = list(problems)
         self.whole = whole
         self.world_size = max(capture.world_size for capture in captures)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.captures[0].setup.plan
 
     @cached_property
     def batches(self) -> list[TracedBatch]:

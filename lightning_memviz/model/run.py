@@ -74,6 +74,15 @@ class Point(NamedTuple):
     lines: list[str]
 
 
+class Plan(NamedTuple):
+    """The verdict on a run that was emulated."""
+
+    gpu: str
+    fits: bool
+    reserved_bytes: int  # the most that torch reserved; beyond the capacity if the job does not fit
+    allowance_bytes: int  # for the CUDA context and NCCL
+
+
 @dataclass
 class Setup:
     """What the findings and the report need to know of the job."""
@@ -92,6 +101,7 @@ class Setup:
     # Under DeepSpeed:
     bucket_elements: int = 0
     trained_elements: int = 0
+    plan: Plan | None = None
 
 
 @dataclass

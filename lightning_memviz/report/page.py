@@ -44,6 +44,7 @@ def report_page(job: Job, findings: Sequence[Finding]) -> str:
     capture, remarks = job.captures[0], text.condense(findings)
     setup = capture.setup
     facts = [
+        "a plan" if job.plan else "",
         setup.strategy,
         f"{job.world_size:,} ranks" if job.world_size > 1 else "",
         setup.torch_version and f"torch {setup.torch_version}",
@@ -58,6 +59,8 @@ def report_page(job: Job, findings: Sequence[Finding]) -> str:
         remarks=remarks[:_MAX_FINDINGS],
         more_remarks=max(len(remarks) - _MAX_FINDINGS, 0),
         untraced_peak=job.untraced_peak and text.run_headline(job),
+        plan=job.plan,
+        plan_verdict=text.plan_verdict(job),
         many_ranks=job.world_size > 1,
     )
 
@@ -77,6 +80,7 @@ def comparison_page(compared: Comparison, name_a: str, name_b: str) -> str:
         title="Two runs compared",
         facts=[f"before: {name_a}", f"after: {name_b}"],
         change=verdicts.change(compared),
+        cautions=verdicts.cautions(compared),
         movement=verdicts.movement(compared),
         categories=compared.by_category(),
         rows=changed[:_COMPARED_ROWS],

@@ -7,7 +7,7 @@ from typing import NamedTuple, TextIO
 from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import CATEGORIES, HOST, NOT_MEASURED
-from lightning_memviz.model.run import Finding
+from lightning_memviz.model.run import Capture, Finding
 from lightning_memviz.model.units import format_ranks, format_share, format_size, layer_label, printable
 from lightning_memviz.model.view import TableView
 
@@ -58,6 +58,23 @@ def run_headline(job: Job) -> str:
     return f"peak {format_size(peak.size)} on {printable(setup.device)}{rank}{share} {printable(peak.when)}"
 
 
+def plan_outcome(capture: Capture) -> str:
+    plan, capacity = capture.setup.plan, capture.setup.capacity_bytes or 0
+    assert plan
+    spare = capacity - plan.allowance_bytes - plan.reserved_bytes
+    if plan.fits:
+        return f"fits, with {format_size(spare)} to spare"
+    return f"does not fit, short by {format_size(-spare)}" if spare < 0 else "does not fit"
+
+
+def plan_verdict(job: Job) -> str | None:
+    if not job.plan:
+        return None
+    capture, count = job.captures[0], f"each of {job.world_size:,} x " if job.world_size > 1 else "one "
+    card = f"{printable(job.plan.gpu)} of {format_size(capture.setup.capacity_bytes or 0)}"
+    return f"Plan: the job {plan_outcome(capture)}, on {count}{card}."
+
+
 def peak_location(batch: TracedBatch) -> str:
     layer = f" of {printable(batch.peak_layer)}" if batch.peak_layer else ""
     return f"in {batch.peak_phase}{layer}" if batch.peak_phase != "other" else "outside forward, backward and optimizer"
@@ -65,7 +82,7 @@ def peak_location(batch: TracedBatch) -> str:
 
 def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief: bool = True) -> str:
     worst = job.worst
-    lines = [f"lightning_memviz: {run_headline(job)}"]
+    lines = [*filter(None, [plan_verdict(job)]), f"lightning_memviz: {run_headline(job)}"]
     if job.untraced_peak and worst:
         lines.append(f"  That moment was not traced. The largest traced batch: {headline(job, worst)}")
     if worst:

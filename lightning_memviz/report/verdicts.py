@@ -7,7 +7,7 @@ from lightning_memviz.analysis.forecast import Forecast
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import NOT_MEASURED
 from lightning_memviz.model.units import format_size, layer_label, printable
-from lightning_memviz.report.text import layer_lines, peak_location, run_headline
+from lightning_memviz.report.text import layer_lines, peak_location, plan_outcome, plan_verdict, run_headline
 
 _ROWS = 12
 
@@ -27,8 +27,17 @@ def movement(compared: Comparison) -> str:
     return f"It moved to another phase: it was {peak_location(compared.a)}, and is now {peak_location(compared.b)}."
 
 
+def cautions(compared: Comparison) -> list[str]:
+    return [
+        f"The {which} run is a plan for {printable(plan.gpu)}: it {plan_outcome(batch.capture)}."
+        for which, batch in (("first", compared.a), ("second", compared.b))
+        if (plan := batch.capture.setup.plan)
+    ]
+
+
 def comparison(compared: Comparison) -> str:
-    lines = [change(compared), movement(compared), "", *_table("By category", compared.by_category(), by_layer=False)]
+    lines = [change(compared), movement(compared), *cautions(compared)]
+    lines += ["", *_table("By category", compared.by_category(), by_layer=False)]
     if layers := compared.by_layer():
         lines += ["", *_table("By layer", layers)]
     return "\n".join(lines)
@@ -56,6 +65,7 @@ def check(job: Job, peak: int, limit: int, compared: Comparison | None, *, ran_o
         verdict = f"OK: the peak of {format_size(peak)} is within the limit of {format_size(limit)}."
         return "\n".join([verdict, *(f"Note: {printable(note)}" for note in sorted(notes))])
     lines = [f"FAILED: {format_size(peak - limit)} over the limit of {format_size(limit)}: {run_headline(job)}"]
+    lines += filter(None, [plan_verdict(job)])
     grew = [row for row in compared.rows if row.delta_bytes > 0] if compared else []
     if grew:
         lines += _table("What grew", grew)

@@ -67,6 +67,11 @@ class Recorder:
         return bool(self._schedule.batches or self._capture.findings)
 
     @property
+    def steps(self) -> int:
+        """The training steps that have ended."""
+        return self._schedule.step
+
+    @property
     def folder(self) -> str | None:
         folder = self._archive.folder
         return str(folder) if folder else None

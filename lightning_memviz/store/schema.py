@@ -6,7 +6,7 @@ The keys belong to the file. An attribute can be renamed freely, but a change to
 import numpy as np
 
 from lightning_memviz.model.blocks import Blocks, BlockTable, Column, Descriptions, PhaseSegments, ReservedSteps
-from lightning_memviz.model.run import Capture, CounterPeak, Finding, Point, Position, Sample, Setup, Trace
+from lightning_memviz.model.run import Capture, CounterPeak, Finding, Plan, Point, Position, Sample, Setup, Trace
 from lightning_memviz.store.fields import (
     FLAG,
     INTEGER,
@@ -108,6 +108,13 @@ _FINDING = Record(
     message=("message", TEXT),
 )
 _POINT = Record(Point, label=("label", TEXT), step=("step", INTEGER), lines=("lines", _TEXTS))
+_PLAN = Record(
+    Plan,
+    gpu=("gpu", TEXT),
+    fits=("fits", FLAG),
+    reserved_bytes=("reserved_bytes", INTEGER),
+    allowance_bytes=("allowance_bytes", INTEGER),
+)
 _SETUP = Record(
     Setup,
     model=("model", TEXT),
@@ -123,6 +130,7 @@ _SETUP = Record(
     private_pool_bytes=("private_pool_bytes", INTEGER),
     bucket_elements=("bucket_elements", INTEGER),
     trained_elements=("trained_elements", INTEGER),
+    plan=("plan", OrNull(_PLAN)),
 )
 CAPTURE = Record(
     Capture,

@@ -1,0 +1,111 @@
+"""For plans alone: sees each operator just before its CUDA kernel.
+
+A dispatch mode would do that too, but torch takes other paths under one, and they allocate differently.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_memviz.capture.torch_private import C
+from lightning_memviz.capture.torch_private.dynamo import hide_from_dynamo
+
+_KEY = "BackendSelect"  # the last key before a device's kernel, which every call passes through
+_NUMBERS = (int, float, complex)
+# torch calls these with a number that it has put on the device, and cannot hand such a tensor to Python.
+_UNREACHABLE = ("pow.Tensor_Tensor_out",)
+_libraries: list[torch.library.Library] = []  # their kernels last as long as they do
+
+
+class Operator(NamedTuple):
+    name: str  # such as "add_", for all its overloads
+    function: Any
+    written: tuple[int | str, ...]  # the arguments that it changes: a position, or the keyword of an `out`
+    is_pointwise: bool
+    is_random: bool
+
+
+class Call(NamedTuple):
+    operator: Operator
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    run_kernel: Callable[[], Any]
+
+
+def intercept_cuda_operators(handler: Callable[[Call], Any]) -> None:
+    """The handler gets each call that has a CUDA tensor and is no view, and returns its result."""
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    has_kernel = C._dispatch_has_kernel_for_dispatch_key
+    for full_name in C._dispatch_get_all_op_names():
+        namespace, _, overload = full_name.partition("::")
+        is_wanted = namespace == "aten" and (has_kernel(full_name, "CUDA") or overload == "copy_")
+        if (
+            is_wanted
+            and overload not in _UNREACHABLE
+            and not has_kernel(full_name, _KEY)
+            and (operator := _describe(overload))
+        ):
+            library.impl(overload, _kernel(operator, handler), _KEY, with_keyset=True)
+
+
+def _describe(overload: str) -> Operator | None:
+    """None for one that changes only how a tensor looks at its storage."""
+    name, _, variant = overload.partition(".")
+    function = getattr(getattr(torch.ops.aten, name), variant or "default")
+    if function.is_view or torch.Tag.inplace_view in function.tags or name in ("set_", "is_set_to", "record_stream"):
+        return None
+    written = tuple(
+        argument.name if argument.kwarg_only else position
+        for position, argument in enumerate(function._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    )
+    tags = function.tags
+    return Operator(name, function, written, torch.Tag.pointwise in tags, torch.Tag.nondeterministic_seeded in tags)
+
+
+def _kernel(operator: Operator, handler: Callable[[Call], Any]) -> Callable[..., Any]:
+    below, cuda = C._dispatch_keyset_full_after(getattr(C.DispatchKey, _KEY)), C.DispatchKey.CUDA
+    set_eval_frame = C._dynamo.eval_frame.set_eval_frame
+    redispatch = operator.function._handle.redispatch_boxed
+    arguments = operator.function._schema.arguments
+    tensors = [
+        position for position, each in enumerate(arguments) if str(each.type) == "Tensor" and not each.kwarg_only
+    ]
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        keys &= below
+        before = set_eval_frame(None)  # compiled code may be running, and Dynamo would compile the handler
+        try:
+            with C.DisableTorchFunction():
+                if any(isinstance(args[position], _NUMBERS) for position in tensors):
+                    args = _with_tensors_for_numbers(args, tensors)
+                if keys.highestPriorityTypeId() != cuda:
+                    return redispatch(keys, *args, **kwargs)
+                return handler(Call(operator, args, kwargs, partial(redispatch, keys, *args, **kwargs)))
+        finally:
+            set_eval_frame(before)
+
+    hide_from_dynamo(kernel)
+    return kernel
+
+
+def _with_tensors_for_numbers(args: Sequence[Any], positions: list[int]) -> tuple[Any, ...]:
+    """torch hands us the 2 of `x * 2` as a number, and takes back only a tensor. Its type must promote alike."""
+    converted = list(args)
+    others = [args[position] for position in positions if isinstance(args[position], Tensor)]
+    for position in positions:
+        if isinstance(number := args[position], _NUMBERS):
+            exact = torch.tensor(number, dtype=torch.float64 if type(number) is float else None, device="cpu")
+            wanted = torch.result_type(others[-1] if others else number, number)
+            is_alike = others and torch.result_type(others[-1], exact) == wanted
+            converted[position] = exact if is_alike else exact.to(wanted)
+    return tuple(converted)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """It makes no Python object for the storage. One would keep autograd from adding gradients in place."""
+    address: int = C._storage_address(tensor)
+    return address

@@ -1,0 +1,112 @@
+"""The command `plan`."""
+
+import os
+import re
+import signal
+import sys
+import tempfile
+from argparse import Namespace
+
+from lightning_memviz.cli.output import print_result, show
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import NOT_MEASURED
+from lightning_memviz.model.run import Capture
+from lightning_memviz.model.units import MIB, parse_size
+from lightning_memviz.plan.gpus import find_gpu
+from lightning_memviz.plan.launch import ScriptFailed, check_machine
+from lightning_memviz.plan.planner import PLACEHOLDER, Planner
+from lightning_memviz.plan.protocol import Request
+from lightning_memviz.report import text
+from lightning_memviz.report.outputs import Outputs
+from lightning_memviz.store.files import FsPath
+from lightning_memviz.store.folder import REPORT, RankFiles, claim
+
+
+def plan(arguments: Namespace) -> int:
+    request, gpu = _request(arguments), find_gpu(arguments.gpu)
+    capacity = gpu.mib * MIB if arguments.memory is None else parse_size(arguments.memory)
+    if capacity < 2 * MIB:
+        raise MemvizError(f"--memory {arguments.memory} is too small for a GPU: give it a unit, like 40GiB")
+    bounds = _bounds(arguments.largest, request)
+    destination = FsPath.of(arguments.output)
+    if destination.exists() and not destination.is_folder():
+        raise MemvizError(f"{destination}: is a file, and a plan needs a folder")
+    check_machine()
+    for ended in (signal.SIGTERM, signal.SIGHUP):  # so that the worker and its files go too
+        signal.signal(ended, lambda number, frame: sys.exit(128 + number))
+    try:
+        with tempfile.TemporaryDirectory(prefix="memviz-kernels-") as kernel_cache:
+            planner = Planner(request, gpu, capacity, kernel_cache)
+            largest, capture = planner.largest(*bounds, _show_progress) if bounds else (None, planner.plan())
+    except ScriptFailed as failure:
+        show(failure.output.rstrip(), sys.stderr)
+        raise
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return _deliver(arguments, capture, destination, bounds, largest)
+
+
+def _request(arguments: Namespace) -> Request:
+    is_module = arguments.module is not None
+    words = [*(arguments.module or ()), *arguments.script]
+    words = words[words[:1] == ["--"] :]
+    if not words:
+        raise MemvizError("plan needs a script, or -m and a module (see `lightning-memviz plan --help`)")
+    if not is_module and not os.path.exists(words[0]):
+        raise MemvizError(f"{words[0]}: no such script")
+    if arguments.gpus < 1:
+        raise MemvizError(f"--gpus must be at least 1, got {arguments.gpus}")
+    allowance = None if arguments.allowance is None else parse_size(arguments.allowance)
+    return Request(words[0], is_module, words[1:], arguments.gpus, allowance)
+
+
+def _bounds(written: str | None, request: Request) -> tuple[int, int] | None:
+    if written is None:
+        return None
+    match = re.fullmatch(r"(\d{1,12}):(\d{1,12})", written.strip())
+    if not match or int(match[1]) > int(match[2]):
+        raise MemvizError(f"--largest {written!r} is not a range: write it like 1:256")
+    if not any(PLACEHOLDER in each for each in request.arguments):
+        raise MemvizError("--largest needs {} among the script's arguments, where the value goes")
+    return int(match[1]), int(match[2])
+
+
+def _show_progress(value: int, capture: Capture) -> None:
+    show(f"  {value}: {text.plan_outcome(capture)}", sys.stderr)
+
+
+def _deliver(
+    arguments: Namespace, capture: Capture, destination: FsPath, bounds: tuple[int, int] | None, largest: int | None
+) -> int:
+    outputs, planned = Outputs(job := Job([capture])), capture.setup.plan
+    assert planned
+    found = _search_verdict(*bounds, largest) if bounds else ""
+    try:
+        folder = claim(destination, capture.run_id, 0).folder
+        RankFiles(folder, 0).save_whole(capture)
+        outputs.write(folder)
+    except OSError:
+        show(found + text.summary(job, outputs.findings, None), sys.stderr)
+        raise
+    data = {
+        "plan": True,
+        "fits": planned.fits,
+        "peak_bytes": job.peak_bytes,
+        "peak_reserved_bytes": planned.reserved_bytes,
+        "capacity_bytes": capture.setup.capacity_bytes,
+        "allowance_bytes": planned.allowance_bytes,
+        "gpu": planned.gpu,
+        "world_size": capture.world_size,
+        **({"largest": largest} if bounds else {}),
+        "dirpath": str(folder),
+        "notes": [each.message for each in outputs.findings if each.code == NOT_MEASURED],
+    }
+    print_result(arguments, data, found + text.summary(job, outputs.findings, str(folder / REPORT)))
+    return 0 if planned.fits else 1
+
+
+def _search_verdict(low: int, high: int, largest: int | None) -> str:
+    if largest is None:
+        return f"No value from {low} to {high} fits. With {low}: "
+    return f"The largest value that fits is {largest}{', the top of the range' if largest == high else ''}. "

@@ -1,0 +1,108 @@
+"""Runs the script once, in a worker process on the stand-in."""
+
+import contextlib
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.model.run import Capture
+from lightning_memviz.plan import standin
+from lightning_memviz.plan.gpus import Gpu
+from lightning_memviz.plan.protocol import CAPTURE_FILE, Request, Result
+from lightning_memviz.store import codec
+
+_FIXED = {
+    "CUDA_VISIBLE_DEVICES": "",  # should anything reach a real driver, it finds no GPU
+    "STANDIN_IS_PLAN": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONUNBUFFERED": "1",
+    "LIGHTNING_MEMVIZ_STRICT": "1",
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"), "0"),
+    "MASTER_ADDR": "127.0.0.1",  # for scripts that read them: nothing listens or connects
+    "MASTER_PORT": "29500",
+    # Kernels take no time here, so what Inductor tunes must not reach the caches of real runs.
+    **dict.fromkeys((f"TORCHINDUCTOR_{cache}_REMOTE_CACHE" for cache in ("FX_GRAPH", "AUTOTUNE", "AUTOGRAD")), "0"),
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
+
+class ScriptFailed(MemvizError):
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
+
+
+@dataclass
+class Run:
+    result: Result
+    capture: Capture | None
+
+
+def check_machine() -> None:
+    if sys.platform != "linux":
+        raise MemvizError("a plan runs only on Linux, where CUDA's libraries can be replaced")
+    spec = find_spec("torch")
+    if not spec or not spec.origin:
+        raise MemvizError("a plan needs torch, and it is not installed")
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))  # importing torch would take seconds
+    if str(build["cuda"]).partition(".")[0] not in ("12", "13"):
+        kind = f"for CUDA {build['cuda']}" if build["cuda"] else "for ROCm" if build.get("hip") else "a CPU build"
+        raise MemvizError(
+            f"a plan needs a CUDA 12 or CUDA 13 build of torch, and torch {build['__version__']} is {kind}. "
+            "A CUDA build installs and plans without a GPU."
+        )
+
+
+def run_worker(request: Request, gpu: Gpu, capacity: int, kernel_cache: str, *, stretches: bool) -> Run:
+    """With ``stretches``, an allocation that does not fit is granted, so that the whole step is seen."""
+    with tempfile.TemporaryDirectory(prefix="memviz-plan-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        request.save(scratch)
+        env = {
+            **os.environ,
+            **standin.environment(),
+            **_FIXED,
+            "STANDIN_NAME": f"NVIDIA {gpu.name}",
+            "STANDIN_BYTES": str(capacity),
+            "STANDIN_CAPABILITY": str(gpu.capability),
+            "STANDIN_MULTIPROCESSORS": str(gpu.multiprocessors),
+            "STANDIN_STRETCHES": str(int(stretches)),
+            **dict.fromkeys(("STANDIN_DEVICES", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.gpus)),
+            "TMPDIR": name,
+            "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+            "TRITON_CACHE_DIR": kernel_cache,
+        }
+        status, output = _run([sys.executable, "-m", "lightning_memviz.plan.worker", name], env, scratch / "output")
+        result = Result.load(scratch)
+        if not result:
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            cause = " The host may have run out of memory." if status == -signal.SIGKILL else ""
+            raise ScriptFailed(f"the script {how} before the plan was made.{cause}", output)
+        if result.ending == "script failed":
+            raise ScriptFailed(f"the script failed, so there is no plan. {result.message}".strip(), output)
+        if result.ending == "refused":
+            raise MemvizError(result.message)
+        saved = scratch / CAPTURE_FILE
+        return Run(result, codec.decode(saved.read_bytes()) if saved.exists() else None)
+
+
+def _run(command: list[str], env: dict[str, str], log: Path) -> tuple[int, str]:
+    with log.open("wb") as output:
+        worker = subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        status = worker.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)  # with its DataLoader's workers
+        worker.wait()
+    return status, log.read_text(errors="replace")

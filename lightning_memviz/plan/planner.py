@@ -1,0 +1,87 @@
+"""Turns runs of the script into a plan: a capture with its verdict and notes."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_memviz.errors import MemvizError
+from lightning_memviz.model.job import Job
+from lightning_memviz.model.labels import NOT_MEASURED, OOM
+from lightning_memviz.model.run import Capture, Finding, Plan
+from lightning_memviz.model.units import format_size
+from lightning_memviz.plan.gpus import Gpu
+from lightning_memviz.plan.launch import Run, run_worker
+from lightning_memviz.plan.protocol import Request
+from lightning_memviz.plan.search import Trial, largest_that_fits
+
+PLACEHOLDER = "{}"
+
+
+@dataclass
+class Planner:
+    request: Request
+    gpu: Gpu
+    capacity: int
+    kernel_cache: str
+
+    def plan(self, value: int | None = None) -> Capture:
+        """The verdict is from a run at the real capacity. If that fails, a second run shows the whole step."""
+        exact = self._run(value, stretches=False)
+        if exact.result.ending == "planned":
+            return self._capture_of(exact)
+        return self._capture_of(self._run(value, stretches=True), failure=exact.result.message)
+
+    def largest(self, low: int, high: int, tell: Callable[[int, Capture], None]) -> tuple[int | None, Capture]:
+        """The value and its plan. If none fits, that is the plan of the lowest."""
+        plans: dict[int, Capture] = {}
+
+        def attempt(value: int) -> Trial:
+            """A run that never had to stretch the capacity is the same as one at the real capacity."""
+            plans[value] = capture = self._capture_of(self._run(value, stretches=True))
+            tell(value, capture)
+            plan = capture.setup.plan
+            assert plan
+            needed = (Job([capture]).peak_bytes or 0) if plan.fits else plan.reserved_bytes
+            return Trial(plan.fits, needed + plan.allowance_bytes - self.capacity)
+
+        found = largest_that_fits(low, high, attempt)
+        # The stand-in can stretch too early when the allocator has settings. So the first failure is confirmed.
+        while (following := low if found is None else found + 1) <= high:
+            exact = self._run(following, stretches=False)
+            if exact.result.ending != "planned":
+                break
+            found, plans[following] = following, self._capture_of(exact)
+            tell(found, plans[found])
+        return found, plans[low if found is None else found]
+
+    def _run(self, value: int | None, *, stretches: bool) -> Run:
+        request = self.request
+        if value is not None:
+            filled = [each.replace(PLACEHOLDER, str(value)) for each in request.arguments]
+            request = dataclasses.replace(request, arguments=filled)
+        run = run_worker(request, self.gpu, self.capacity, self.kernel_cache, stretches=stretches)
+        if run.result.ending == "planned" and not (run.capture and run.capture.traces):
+            raise MemvizError("the script's Trainer ran no batch, so there is nothing to plan")
+        return run
+
+    def _capture_of(self, run: Run, failure: str | None = None) -> Capture:
+        result = run.result
+        capture = run.capture or Capture.new(0, result.world_size)
+        allowance, is_whole = self.request.allowance_for(result.world_size), result.ending == "planned"
+        fits = is_whole and failure is None and result.most_reserved + allowance <= self.capacity
+        capture.setup.plan = Plan(self.gpu.name, fits, result.most_reserved, allowance)
+        capture.setup.capacity_bytes, capture.finished = self.capacity, True
+        for table in (table for trace in capture.traces for table in trace.tables if table.outside is not None):
+            table.outside = allowance
+        outside = "the CUDA context and NCCL" if result.world_size > 1 else "the CUDA context"
+        notes = [
+            f"This is a plan, made on an emulated {self.gpu.name}. It leaves {format_size(allowance)} for {outside}, "
+            "which is an allowance and not a measurement: --allowance changes it.",
+            failure and f"At the real capacity: {failure}",
+            not is_whole and "The figures stop where memory ran out, because the script limits or exhausts any device.",
+            fits and result.retries and "The device fills up, so torch empties its cache to go on. That is slow.",
+            *result.notes,
+        ]
+        capture.findings = [each for each in capture.findings if each.code != OOM or not is_whole]
+        capture.findings += [Finding(NOT_MEASURED, None, "plan", None, note) for note in notes if note]
+        return capture

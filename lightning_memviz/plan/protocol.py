@@ -1,0 +1,51 @@
+"""What the command and its worker process tell each other, as two JSON files in a scratch folder."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from lightning_memviz.model.units import GIB
+
+CAPTURE_FILE = "capture.json.gz"
+_REQUEST_FILE, _RESULT_FILE = "request.json", "result.json"
+CONTEXT_ALLOWANCE = NCCL_ALLOWANCE = GIB
+
+
+@dataclass
+class Request:
+    target: str
+    is_module: bool
+    arguments: list[str]
+    gpus: int
+    allowance: int | None  # None for the default
+
+    def allowance_for(self, world_size: int) -> int:
+        return CONTEXT_ALLOWANCE + NCCL_ALLOWANCE * (world_size > 1) if self.allowance is None else self.allowance
+
+    def save(self, folder: Path) -> None:
+        (folder / _REQUEST_FILE).write_text(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Request":
+        return cls(**json.loads((folder / _REQUEST_FILE).read_text()))
+
+
+@dataclass
+class Result:
+    ending: Literal["planned", "out of memory", "script failed", "refused"]
+    message: str = ""  # why, unless it was planned
+    stage: str = "fit"  # the Trainer's method
+    world_size: int = 1
+    most_reserved: int = 0
+    retries: int = 0  # how often the allocator emptied its cache to make room
+    notes: list[str] = field(default_factory=list)
+
+    def save(self, folder: Path) -> None:
+        (folder / _RESULT_FILE).write_text(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Result | None":
+        file = folder / _RESULT_FILE
+        return cls(**json.loads(file.read_text())) if file.exists() else None

@@ -1,0 +1,125 @@
+/* The runtime's memory: address space of the host's, counted against the device's capacity. */
+#include "standin.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#define MAX_SEGMENTS 65536
+#define MAX_COPY MIB /* larger copies are skipped, so that device memory takes no pages of the host's */
+#define PINNED MAX_DEVICES /* pinned host memory is listed as one more device's */
+
+static struct segment { char *start; size_t size; int device; } segments[MAX_SEGMENTS];
+static int segment_count;
+static size_t used[MAX_DEVICES], most_used[MAX_DEVICES];
+static size_t allowance = 512 * MIB; /* for what is not torch's, such as the context */
+static pid_t claimant;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* After a refusal torch empties its cache and asks again at once, before it launches any kernel. */
+static __thread int was_refused;
+
+void standin_claim(void) { claimant = getpid(); }
+void standin_set_allowance(size_t size) { allowance = size; }
+size_t standin_most_used(int device) { return most_used[device]; }
+
+static size_t launches;
+size_t standin_launches(void) { return launches; }
+int launch_kernel(void) {
+    __atomic_add_fetch(&launches, 1, __ATOMIC_RELAXED);
+    return was_refused = 0;
+}
+
+void *reserve_addresses(size_t size, int is_writable) { /* aligned to 2 MiB, as the driver's are */
+    int access = PROT_READ | (is_writable ? PROT_WRITE : 0);
+    char *raw = mmap(NULL, size + 2 * MIB, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return raw == MAP_FAILED ? NULL : raw + (-(uintptr_t)raw & (2 * MIB - 1));
+}
+int take_memory(int device, size_t size) {
+    if (settings.is_plan && claimant != getpid()) { /* nothing would keep it from saving its weights */
+        fputs("A plan follows one process, and the script started another that uses the GPU.\n", stderr);
+        _exit(2);
+    }
+    pthread_mutex_lock(&lock);
+    has_context[device] = 1;
+    size_t wanted = used[device] + size;
+    int fits = allowance + wanted <= settings.bytes;
+    if (settings.stretches) fits |= was_refused || wanted <= most_used[device];
+    if (fits) used[device] = wanted;
+    else was_refused = 1;
+    if (used[device] > most_used[device]) most_used[device] = used[device];
+    pthread_mutex_unlock(&lock);
+    return fits;
+}
+void give_back_memory(int device, size_t size) {
+    pthread_mutex_lock(&lock);
+    used[device] -= size;
+    pthread_mutex_unlock(&lock);
+}
+
+static int add_segment(void **start, size_t size, int device) {
+    pthread_mutex_lock(&lock);
+    *start = segment_count < MAX_SEGMENTS ? reserve_addresses(size, device == PINNED || !settings.is_plan) : NULL;
+    if (*start) segments[segment_count++] = (struct segment){*start, size, device};
+    pthread_mutex_unlock(&lock);
+    return *start ? 0 : fail(OUT_OF_MEMORY);
+}
+static int device_at(const char *address) { /* -1 for ordinary host memory */
+    int device = -1;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < segment_count && device < 0; i++)
+        if (segments[i].start <= address && address < segments[i].start + segments[i].size) device = segments[i].device;
+    pthread_mutex_unlock(&lock);
+    return device;
+}
+
+int cudaMalloc(void **start, size_t size) {
+    if (!take_memory(current_device, size)) return fail(OUT_OF_MEMORY);
+    was_refused = 0;
+    int error = add_segment(start, size, current_device);
+    if (error) give_back_memory(current_device, size);
+    return error;
+}
+int cudaFree(void *start) {
+    has_context[current_device] = 1;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < segment_count; i++) {
+        if (segments[i].start != start) continue;
+        munmap(start, segments[i].size);
+        if (segments[i].device != PINNED) used[segments[i].device] -= segments[i].size;
+        segments[i] = segments[--segment_count];
+        break;
+    }
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+int cudaMemGetInfo(size_t *free_bytes, size_t *total) {
+    size_t taken = allowance + used[current_device];
+    has_context[current_device] = 1;
+    *total = settings.bytes;
+    *free_bytes = taken < settings.bytes ? settings.bytes - taken : 0;
+    return 0;
+}
+int cudaHostAlloc(void **start, size_t size) { return add_segment(start, size, PINNED); }
+int cudaMallocHost(void **start, size_t size) { return add_segment(start, size, PINNED); }
+int cudaFreeHost(void *start) { return cudaFree(start); }
+SUCCEEDS(cudaHostRegister) SUCCEEDS(cudaHostUnregister) SUCCEEDS(cudaMemcpyPeerAsync)
+
+struct pointer_attributes { enum { UNREGISTERED, ON_HOST, ON_DEVICE } type; int device; void *on_device, *on_host; };
+int cudaPointerGetAttributes(struct pointer_attributes *found, const char *address) {
+    int device = device_at(address);
+    *found = (struct pointer_attributes){.type = device < 0 ? UNREGISTERED : device == PINNED ? ON_HOST : ON_DEVICE};
+    if (found->type == ON_DEVICE) found->device = device;
+    return 0;
+}
+
+enum { HOST_TO_HOST = 0, DEVICE_TO_HOST = 2 };
+void copy_if_small(void *to, const void *from, size_t size) { if (size <= MAX_COPY) memmove(to, from, size); }
+int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
+    if (!settings.is_plan || kind == HOST_TO_HOST || kind == DEVICE_TO_HOST) copy_if_small(to, from, size);
+    return 0;
+}
+int cudaMemset(void *to, int byte, size_t size) {
+    if (!settings.is_plan && size <= MAX_COPY) memset(to, byte, size);
+    return 0;
+}
+int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) { return cudaMemcpy(to, from, size, kind); }
+int cudaMemsetAsync(void *to, int byte, size_t size) { return cudaMemset(to, byte, size); }

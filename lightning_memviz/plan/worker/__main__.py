@@ -1,0 +1,56 @@
+"""Runs the script until its Trainer has taken the planned steps. The argument is the scratch folder."""
+
+import os
+import random
+import runpy
+import sys
+from pathlib import Path
+
+from lightning_memviz.plan.protocol import Request
+from lightning_memviz.plan.worker import device, trackers
+
+
+def main(scratch: Path) -> None:
+    request = Request.load(scratch)
+    device.claim()
+    device.set_allowance(request.allowance_for(1))
+    trackers.disable(scratch)  # before anything can import one
+
+    import numpy as np
+    import torch
+
+    from lightning_memviz.capture.torch_private import emulation
+    from lightning_memviz.plan.worker import loggers, trainer, uploads
+    from lightning_memviz.plan.worker.ending import Ending
+    from lightning_memviz.plan.worker.values.kernels import Kernels
+    from lightning_memviz.plan.worker.writes import Overlay
+
+    emulation.keep_cudnn_off()
+    emulation.count_devices_without_nvml()
+    emulation.fake_process_groups(lambda: int(os.environ["WORLD_SIZE"]))
+    loggers.silence(scratch)
+    ending = Ending(scratch, Kernels(), Overlay(scratch), uploads.drop())
+    trainer.take_over(request, scratch, ending)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    try:
+        _run_script(request)
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            ending.fail(error)
+    ending.script_ended()
+
+
+def _run_script(request: Request) -> None:
+    sys.argv = [request.target, *request.arguments]
+    if request.is_module:
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(request.target, run_name="__main__", alter_sys=True)
+    else:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(request.target)))
+        runpy.run_path(os.path.abspath(request.target), run_name="__main__")
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # the working folder, which `-m` put there
+    main(Path(sys.argv[1]))

@@ -1,0 +1,35 @@
+"""The stand-in's own functions, as the worker calls them."""
+
+import ctypes
+
+_library = ctypes.PyDLL(None)
+_library.standin_most_used.restype = _library.standin_launches.restype = ctypes.c_size_t
+_library.standin_unsupported.restype = ctypes.c_char_p
+
+
+def claim() -> None:
+    """Only this process may allocate on the device."""
+    _library.standin_claim()
+
+
+def set_allowance(size: int) -> None:
+    _library.standin_set_allowance(ctypes.c_size_t(size))
+
+
+def most_reserved() -> int:
+    """Unlike torch's counter, the script cannot reset it."""
+    return int(_library.standin_most_used(0))
+
+
+def kernels_launched() -> int:
+    return int(_library.standin_launches())
+
+
+def has_been_used() -> bool:
+    """From then on, what the script holds may be made up."""
+    return most_reserved() > 0
+
+
+def unsupported_library() -> str | None:
+    name = _library.standin_unsupported()
+    return name.decode() if name else None

@@ -1,0 +1,111 @@
+"""Ends the worker. It exits on the spot, so no `finally`, exit handler or later line of the script runs."""
+
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from lightning_memviz.capture.frames import is_model_code, package_of
+from lightning_memviz.model.labels import OOM
+from lightning_memviz.model.run import Capture
+from lightning_memviz.plan.protocol import CAPTURE_FILE, Result
+from lightning_memviz.plan.worker import device, notes
+from lightning_memviz.plan.worker.values.kernels import Kernels
+from lightning_memviz.plan.worker.writes import Overlay
+from lightning_memviz.store import codec
+
+# Such an error is the stand-in's, since no kernel runs that could fail.
+_FROM_A_LIBRARY = re.compile(r"CUDA (driver |runtime )?error|CUBLAS_STATUS|stand-in|\[CUDA\]|NCCL error", re.IGNORECASE)
+
+
+class Ending:
+    def __init__(self, scratch: Path, kernels: Kernels, overlay: Overlay, uploads: list[str]) -> None:
+        self._scratch, self._kernels, self._overlay, self._uploads = scratch, kernels, overlay, uploads
+        self.result = Result("planned")
+        self.capture: Capture | None = None
+        self._caught_before = 0
+        self._process = os.getpid()
+
+    def trainer_starts(self, stage: str, world_size: int) -> None:
+        """An out-of-memory error that the script has caught by now was its own probing."""
+        self.result.stage, self.result.world_size = stage, world_size
+        self._caught_before = _counter("num_ooms")
+
+    @property
+    def has_run_out(self) -> bool:
+        return _counter("num_ooms") > self._caught_before
+
+    def succeed(self) -> NoReturn:
+        if self.has_run_out:
+            self._exit(Result("out of memory", "The script catches the out-of-memory error and goes on."))
+        self._exit(Result("planned"))
+
+    def script_ended(self) -> NoReturn:
+        if self.capture:
+            self.succeed()
+        self.refuse("the script ended without calling fit, validate, test or predict on a Lightning Trainer")
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._exit(Result("refused", reason))
+
+    def fail(self, error: BaseException) -> NoReturn:
+        if self.has_run_out:
+            found = (each.message for each in (self.capture.findings if self.capture else ()) if each.code == OOM)
+            self._exit(Result("out of memory", next(found, "").partition("\n")[0]))
+        if device.unsupported_library() or (isinstance(error, RuntimeError) and _FROM_A_LIBRARY.search(str(error))):
+            self._refuse_library(error)
+        _show(error)
+        self._exit(Result("script failed", notes.failure_hint(self._kernels)))
+
+    def _refuse_library(self, error: BaseException | None) -> NoReturn:
+        frames = traceback.walk_tb(error.__traceback__ if error else None)
+        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if is_model_code(frame)]
+        what = device.unsupported_library() or f"a CUDA call that ended in {str(error).splitlines()[0]!r}"
+        self.refuse(f"a plan cannot emulate {what}, which the script uses" + (f" at {lines[-1]}" if lines else ""))
+
+    def _exit(self, ended: Result) -> NoReturn:
+        if os.getpid() != self._process:  # a fork of the script's
+            os._exit(2)
+        if ended.ending != "refused" and device.unsupported_library():  # the script caught the error
+            self._refuse_library(None)
+        result = self.result
+        result.ending, result.message, result.most_reserved = ended.ending, ended.message, device.most_reserved()
+        result.retries = _counter("num_alloc_retries")
+        if self.capture:
+            result.notes = [
+                *notes.about_the_run(self.capture, result),
+                *notes.about_kernels(self._kernels),
+                *notes.about_outputs([*self._overlay.paths, *self._uploads]),
+            ]
+            (self._scratch / CAPTURE_FILE).write_bytes(codec.encode(self.capture))
+        result.save(self._scratch)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(0)
+
+
+def _counter(name: str) -> int:
+    return int(torch.cuda.memory_stats(0).get(name, 0)) if torch.cuda.is_initialized() else 0
+
+
+def _show(error: BaseException) -> None:
+    """As Python would have: from the script's first line, and without our frames."""
+    if isinstance(error, SystemExit):
+        print(error.code if isinstance(error.code, str) else f"It exited with status {error.code}.", file=sys.stderr)
+        return
+    inner = list(traceback.walk_tb(error.__traceback__))
+    outer = reversed(list(traceback.walk_stack(inner[0][0].f_back))) if inner[0][0].f_back else ()
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = traceback.StackSummary.extract(
+        (frame, line) for frame, line in (*outer, *inner) if not _is_ours(frame.f_globals, package_of(frame))
+    )
+    sys.stdout.flush()
+    print("".join(report.format()), end="", file=sys.stderr)
+
+
+def _is_ours(names: dict[str, object], package: str) -> bool:
+    return package in ("runpy", "lightning_memviz") or names.get("__package__") == __package__

@@ -1,0 +1,168 @@
+"""Follows values through each CUDA operator, and answers for the device when the script reads one back."""
+
+import math
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_memviz.capture.frames import is_model_code, package_of
+from lightning_memviz.capture.torch_private.dispatcher import Call, intercept_cuda_operators
+from lightning_memviz.plan.worker import device
+from lightning_memviz.plan.worker.values import compute
+from lightning_memviz.plan.worker.values.compute import expanded, on_device, on_host
+from lightning_memviz.plan.worker.values.shadows import Shadows, Trust, Values, is_float, is_small
+
+_UNIQUE = ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
+
+
+class Kernels:
+    """Making one puts it in place for the life of the process.
+
+    Attributes:
+        reads: Each line that read a value back, with the least trust in what it got.
+        sized: The lines among them where the value gave a tensor its size.
+        operators: The names of all that ran.
+    """
+
+    def __init__(self) -> None:
+        self.reads: dict[str, Trust] = {}
+        self.sized: set[str] = set()
+        self.operators: set[str] = set()
+        self._shadows = Shadows()
+        self._depth = self._launches = 0
+        self._special: dict[str, Callable[[Call], Any]] = {
+            "copy_": self._copy,
+            "_local_scalar_dense": self._read_scalar,
+            "equal": self._read_scalar,
+            "nonzero": self._nonzero,
+            "_amp_foreach_non_finite_check_and_unscale_": self._unscale,
+            **dict.fromkeys(_UNIQUE, self._unique),
+        }
+        intercept_cuda_operators(self._run)
+
+    def _run(self, call: Call) -> Any:
+        self.operators.add(call.operator.name)
+        tensors = list(on_device(*call.args, *call.kwargs.values()))
+        if not all(each.layout == torch.strided and not each.is_nested for each in tensors):
+            return call.run_kernel()
+        if not self._depth and device.kernels_launched() != self._launches:
+            self._shadows.doubt_filled()
+        self._depth += 1
+        try:
+            return self._special.get(call.operator.name, self._compute)(call)
+        finally:
+            self._depth, self._launches = self._depth - 1, device.kernels_launched()
+
+    def _compute(self, call: Call) -> Any:
+        shadows, written = self._shadows, list(on_device(*compute.written_by(call)))
+        # The kernel may call other operators, which would change these before they are read.
+        before = {id(each): self._read(each) for each in written if shadows.has(each)}
+        result = call.run_kernel()
+        outputs = written if result is None else list(on_device(result))
+        found: list[Values | None] = [None] * len(outputs)
+        is_hopeless = all(map(is_float, outputs)) and not all(map(shadows.has, compute.inputs_of(call)))
+        if not is_hopeless:
+            try:
+                with torch.inference_mode():
+                    found = compute.results(call, outputs, lambda each: before.get(id(each)) or shadows.read(each))
+            except (RuntimeError, IndexError, TypeError, ValueError):  # the CPU has no such kernel, or refuses a guess
+                pass
+        for tensor in written:
+            if not any(tensor is each for each in outputs):
+                shadows.forget(tensor)
+        for tensor, values in zip(outputs, found, strict=True):
+            self._write(tensor, values)
+        return result
+
+    def _copy(self, call: Call) -> Any:
+        target, source = call.args[:2]
+        result = call.run_kernel()
+        if not isinstance(source, Tensor):
+            self._write(target, Values(torch.tensor(source, device="cpu"), Trust.REAL))
+        elif not target.is_cuda:
+            data = self._read_back(source).data
+            with torch.no_grad():
+                torch.ops.aten.copy_(target, data)
+        elif not source.is_cuda:
+            # Floats from the host are weights or samples. Other samples would select other rows.
+            trust = Trust.GUESSED if is_float(source) and source.numel() > 1 else Trust.REAL
+            self._write(target, Values(source, trust) if is_small(source) else None)
+        elif self._shadows.has(source) or not is_float(target):
+            values = self._read(source)
+            self._write(target, values if target.dtype == torch.bool else compute.at_most(values))
+        else:
+            self._write(target, None)
+        return result
+
+    def _read_scalar(self, call: Call) -> Any:
+        if call.operator.name == "_local_scalar_dense":
+            return self._read_back(call.args[0]).data.item()
+        first, second = (self._read_back(each).data for each in call.args)
+        return call.args[0].shape == call.args[1].shape and bool((first == second).all())
+
+    def _nonzero(self, call: Call) -> Tensor:
+        """Boolean indexing, `masked_select` and `where` all get their size from this."""
+        (source,) = call.args
+        data, trust = self._read_back(source, gives_size=True)
+        if trust is Trust.GUESSED:
+            data = torch.tensor(True, device="cpu")
+        found = data.expand(source.shape).nonzero() if data.dim() or is_small(source) else None
+        count = source.numel() * bool(data) if found is None else len(found)
+        result: Tensor = torch.empty((source.dim(), count), dtype=torch.long, device=source.device).t()
+        if "out" in call.kwargs:
+            result = call.kwargs["out"].resize_(result.shape)
+        self._write(result, None if found is None else Values(found, trust))
+        return result
+
+    def _unique(self, call: Call) -> tuple[Tensor, ...]:
+        source = call.args[0]
+        values = self._read_back(source, gives_size=True)
+        data = expanded(source, values)
+        # torchmetrics counts the predicted classes only to check them, and would refuse too many.
+        if values.trust is Trust.GUESSED and source.dtype != torch.bool and _caller()[0] != "torchmetrics":
+            most = math.inf if is_float(source) else 2 ** (8 * source.element_size())
+            data = (torch.arange(source.numel(), device="cpu") % min(most, max(source.numel(), 1))).reshape(data.shape)
+        found = on_host(call, lambda tensor: data)
+        results = [source.new_empty(found[0].shape), *(torch.empty_like(x, device=source.device) for x in found[1:])]
+        for result, each in zip(results, found, strict=True):
+            self._write(result, Values(each, values.trust))
+        return tuple(results)
+
+    def _unscale(self, call: Call) -> None:
+        """A GradScaler finds no overflow, so its flag stays as it was."""
+        call.run_kernel()
+        for gradient in call.args[0]:
+            self._shadows.forget(gradient)
+
+    def _read_back(self, tensor: Tensor, *, gives_size: bool = False) -> Values:
+        values = self._read(tensor)
+        if line := _caller()[1]:
+            self.reads[line] = min(values.trust, self.reads.get(line, Trust.REAL))
+            if gives_size:
+                self.sized.add(line)
+        return values
+
+    def _read(self, tensor: Tensor) -> Values:
+        with torch.inference_mode():
+            return self._shadows.read(tensor)
+
+    def _write(self, tensor: Tensor, values: Values | None) -> None:
+        if values is None:
+            self._shadows.forget(tensor)
+        else:
+            with torch.inference_mode():
+                self._shadows.write(tensor, values)
+
+
+def _caller() -> tuple[str, str]:
+    """The package and line of the innermost model code. Both are empty if torch or Lightning acts on its own."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if is_model_code(frame):
+            return package_of(frame), f"{frame.f_code.co_filename}:{line}"
+        if frame.f_globals.get("__name__") == "lightning_memviz.plan.worker.trainer":
+            break
+    return "", ""

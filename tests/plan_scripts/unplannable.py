@@ -1,0 +1,53 @@
+"""Scripts that get no plan: `unplannable.py NAME`."""
+
+import contextlib
+import subprocess
+import sys
+
+import lightning as L
+import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+
+def train(work, **settings):
+    class Model(BoringModel):
+        def training_step(self, batch, batch_idx):
+            work(batch)
+            return super().training_step(batch, batch_idx)
+
+    L.Trainer(**settings).fit(Model())
+
+
+def fourier():
+    train(torch.fft.rfft)
+
+
+def caught_solver():
+    def work(batch):
+        with contextlib.suppress(RuntimeError):
+            torch.linalg.eigh(batch.T @ batch)
+
+    train(work)
+
+
+def on_the_cpu():
+    train(print, accelerator="cpu")
+
+
+def no_trainer():
+    pass
+
+
+def plain_loop():
+    layer = torch.nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.SGD(layer.parameters())
+    while True:
+        layer(layer.weight).sum().backward()
+        optimizer.step()
+
+
+def other_process():
+    subprocess.run([sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"], check=True)
+
+
+globals()[sys.argv[1]]()
