@@ -99,6 +99,13 @@ def test_weight_averaging(other):
     assert held(callback.profile, category="retained") >= held(callback.profile, category="parameters")
 
 
+def test_no_unpack_hook_runs_where_torch_hides_saved_tensors(monkeypatch):
+    """Older torch is like that. Newer torch is made to look so: a fake."""
+    monkeypatch.setattr(torch._C._autograd, "SavedTensor", object)
+    options = {"limit_val_batches": 0}
+    assert same(outcome(Packing, **options), outcome(Packing, MemoryVizCallback(verbose=False), **options))
+
+
 def test_tensors_die_at_the_same_moment():
     def story(*callbacks):
         events = []

@@ -110,7 +110,8 @@ def _saved_in(node: Any, slots: list[str]) -> list[Any]:
             if hasattr(C._autograd.SavedTensor, "data"):
                 saved += [slot.data for slot in raw] if type(raw) is tuple else [raw.data]
             else:
-                saved += _unpack_without_hooks(node, name)
+                # Inside a trace function, Python would not call the profile function that it needs.
+                saved += sys.call_tracing(_unpack_without_hooks, (node, name))
         except RuntimeError as error:  # backward has freed it
             raise_if_from_a_signal(error)
             saved.append(None)
