@@ -39,8 +39,8 @@ test-gpu:
 test-torch:
 	$(MAKE) test VENV=.venv-torch-$(TORCH)$(LIGHTNING:%=-lightning-%)
 
-bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/run.py $(ARGS)
+bench: $(VENV)/.dev $(CUDA_VENV)/.cuda
+	CUDA_PYTHON=$(abspath $(CUDA_PYTHON)) $(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-cuda: $(CUDA_VENV)/.cuda
 	$(ON_CUDA) benchmarks/run.py on_cuda $(ARGS)

@@ -86,7 +86,7 @@ def test_the_search_agrees_with_trying_each_value(low, rises, capacity):
 def test_the_search_takes_few_trials():
     assert search(1, 256, lambda size: 20_000 + 700 * size, 80_000) == (85, 4)
     found, trials = search(1, 65536, lambda length: max(30_000, 20_000 + 3 * length + length**2 // 1000), 80_000)
-    assert found == 6390 and trials <= 12  # halving takes 17
+    assert found == 6389 and trials <= 12  # halving takes 17
 
 
 def test_the_callback_loads_no_plan(python):

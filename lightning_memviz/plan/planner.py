@@ -32,26 +32,26 @@ class Planner:
         return self._capture_of(self._run(value, stretches=True), failure=exact.result.message)
 
     def largest(self, low: int, high: int, tell: Callable[[int, Capture], None]) -> tuple[int | None, Capture]:
-        """The value and its plan. If none fits, that is the plan of the lowest."""
+        """The value and its plan. If none fits, that is the plan of the lowest.
+
+        One run that stretches the capacity gives both the verdict and the shortfall. It stretches only where a real
+        run would fail, unless settings change how the allocator retries. Then a failure is confirmed.
+        """
         plans: dict[int, Capture] = {}
 
         def attempt(value: int) -> Trial:
-            """A run that never had to stretch the capacity is the same as one at the real capacity."""
-            plans[value] = capture = self._capture_of(self._run(value, stretches=True))
+            run = self._run(value, stretches=True)
+            capture = self._capture_of(run)
+            if not _plan_of(capture).fits and run.result.has_allocator_settings:
+                exact = self._run(value, stretches=False)
+                capture = self._capture_of(exact) if exact.result.ending == "planned" else capture
+            plans[value], plan = capture, _plan_of(capture)
             tell(value, capture)
-            plan = capture.setup.plan
-            assert plan
-            needed = (Job([capture]).peak_bytes or 0) if plan.fits else plan.reserved_bytes
-            return Trial(plan.fits, needed + plan.allowance_bytes - self.capacity)
+            # A job that fits may have kept more in its cache than it needs.
+            least = (Job([capture]).peak_bytes or 0) if plan.fits else plan.reserved_bytes
+            return Trial(plan.fits, (least + plan.reserved_bytes) / 2 + plan.allowance_bytes - self.capacity)
 
         found = largest_that_fits(low, high, attempt)
-        # The stand-in can stretch too early when the allocator has settings. So the first failure is confirmed.
-        while (following := low if found is None else found + 1) <= high:
-            exact = self._run(following, stretches=False)
-            if exact.result.ending != "planned":
-                break
-            found, plans[following] = following, self._capture_of(exact)
-            tell(found, plans[found])
         return found, plans[low if found is None else found]
 
     def _run(self, value: int | None, *, stretches: bool) -> Run:
@@ -85,3 +85,8 @@ class Planner:
         capture.findings = [each for each in capture.findings if each.code != OOM or not is_whole]
         capture.findings += [Finding(NOT_MEASURED, None, "plan", None, note) for note in notes if note]
         return capture
+
+
+def _plan_of(capture: Capture) -> Plan:
+    assert capture.setup.plan
+    return capture.setup.plan

@@ -40,6 +40,7 @@ class Result:
     world_size: int = 1
     most_reserved: int = 0
     retries: int = 0  # how often the allocator emptied its cache to make room
+    has_allocator_settings: bool = False
     notes: list[str] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:

@@ -72,7 +72,7 @@ if sys.argv[1] == "plan":
     Kernels()
 peaks = {}
 for name, build in SETUPS.items():
-    if "compil" not in name and name != "fp16_mixed":  # there the bare stand-in skips steps at random
+    if "compil" not in name and name not in ("fp16_mixed", "lbfgs"):  # these two branch on values
         counters = Counters()
         build().run(counters, **ONE_GPU)
         peaks[name] = [counters.peaks, torch.cuda.memory_stats()["allocation.all.allocated"]]

@@ -21,14 +21,19 @@ options = parser.parse_args()
 L = importlib.import_module(options.package)
 
 
+class Block(nn.Linear):
+    def forward(self, x):
+        return nn.functional.gelu(super().forward(x))
+
+
 class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(DEPTH)))
+        self.blocks = nn.Sequential(*(Block(WIDTH, WIDTH) for _ in range(DEPTH)))
 
     def configure_model(self):
-        if options.compile:
-            self.blocks.compile()
+        for block in self.blocks if options.compile else ():
+            block.compile()
 
     def training_step(self, batch):
         loss = self.blocks(batch.expand(-1, 64, WIDTH) + 1).square().mean()

@@ -12,8 +12,8 @@ ROWS, EXPERTS = 4096, 8
 
 
 def integers_are_real(tokens):
-    on_host = tokens.cpu()
-    assert on_host.tolist() == [list(range(row, row + 6)) for row in range(4)]  # real read
+    on_host = tokens.cpu()  # real read
+    assert on_host.tolist() == [list(range(row, row + 6)) for row in range(4)]
     for work in (
         lambda t: (t > 2).cumsum(1).masked_fill(t == 4, -1),
         lambda t: t[t % 2 == 0].unique(),

@@ -37,7 +37,9 @@ def fake_process_groups(world_size: Callable[[], int]) -> None:
 
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         asked = inspect.signature(init).bind(*args, **kwargs).arguments.get("world_size", -1)
-        init(FAKE_BACKEND, store=torch.distributed.HashStore(), rank=0, world_size=asked if asked > 0 else world_size())
+        init(
+            FAKE_BACKEND, store=C._distributed_c10d.HashStore(), rank=0, world_size=asked if asked > 0 else world_size()
+        )
 
     def make_fake_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(make_group).bind(*args, **kwargs).arguments

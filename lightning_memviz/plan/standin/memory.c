@@ -28,10 +28,13 @@ int launch_kernel(void) {
     return was_refused = 0;
 }
 
-void *reserve_addresses(size_t size, int is_writable) { /* aligned to 2 MiB, as the driver's are */
+/* torch chooses between equal blocks by their address. So addresses fall in the same order in every run. */
+void *reserve_addresses(size_t size, int is_writable) {
+    static uintptr_t lowest = (uintptr_t)1 << 46;
+    uintptr_t wanted = __atomic_sub_fetch(&lowest, (size / (2 * MIB) + 2) * 2 * MIB, __ATOMIC_SEQ_CST);
     int access = PROT_READ | (is_writable ? PROT_WRITE : 0);
-    char *raw = mmap(NULL, size + 2 * MIB, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return raw == MAP_FAILED ? NULL : raw + (-(uintptr_t)raw & (2 * MIB - 1));
+    void *start = mmap((void *)wanted, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return start == MAP_FAILED ? NULL : start;
 }
 int take_memory(int device, size_t size) {
     if (settings.is_plan && claimant != getpid()) { /* nothing would keep it from saving its weights */

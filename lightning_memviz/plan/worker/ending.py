@@ -76,6 +76,7 @@ class Ending:
         result.ending, result.message, result.most_reserved = ended.ending, ended.message, device.most_reserved()
         result.retries = _counter("num_alloc_retries")
         if self.capture:
+            result.has_allocator_settings = self.capture.setup.expandable_segments or _counter("max_split_size") > 0
             result.notes = [
                 *notes.about_the_run(self.capture, result),
                 *notes.about_kernels(self._kernels),

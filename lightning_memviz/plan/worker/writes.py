@@ -1,6 +1,7 @@
 """Once the device has been used, what the script writes through Python goes to the scratch folder instead."""
 
 import builtins
+import contextlib
 import functools
 import io
 import os
@@ -18,7 +19,7 @@ from lightning_memviz.plan.worker.imports import after_import
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR")
-_MAX_SAVED = 256 * MIB  # with more on the device, `torch.save` leaves an empty file
+_MAX_SAVED = 256 * MIB  # with more on the device, `torch.save` leaves out the tensors' data
 _open, _stat, _mkdir = io.open, os.lstat, os.mkdir
 
 
@@ -118,11 +119,9 @@ class Overlay:
     def _saving(self, save: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(save)
         def call(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-            target = self._for_writing(f)
-            if isinstance(f, io.BytesIO) or device.most_reserved() <= _MAX_SAVED:
-                save(obj, target, *args, **kwargs)
-            elif isinstance(target, str | os.PathLike):
-                _open(target, "wb").close()
+            is_large = not isinstance(f, io.BytesIO) and device.most_reserved() > _MAX_SAVED
+            with torch.serialization.skip_data() if is_large else contextlib.nullcontext():
+                save(obj, self._for_writing(f), *args, **kwargs)
 
         return call
 
