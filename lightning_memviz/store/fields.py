@@ -93,7 +93,8 @@ class Record:
         self._make, self._keys = make, keys
 
     def encode(self, value: Any) -> dict[str, Any]:
-        return {key: field.encode(getattr(value, attribute)) for key, (attribute, field) in self._keys.items()}
+        values = {key: (field, getattr(value, attribute)) for key, (attribute, field) in self._keys.items()}
+        return {key: field.encode(each) for key, (field, each) in values.items() if each or type(field) is not Optional}
 
     def decode(self, value: Any, key: str) -> Any:
         require(type(value) is dict, key)
@@ -109,6 +110,19 @@ class OrNull:
 
     def decode(self, value: Any, key: str) -> Any:
         return None if value is None else self._field.decode(value, key)
+
+
+class Optional:
+    """A key that is left out when its value is empty."""
+
+    def __init__(self, field: Field, empty: Any = None) -> None:
+        self._field, self._empty = field, empty
+
+    def encode(self, value: Any) -> Any:
+        return self._field.encode(value)
+
+    def decode(self, value: Any, key: str) -> Any:
+        return self._empty if value is None else self._field.decode(value, key)
 
 
 class ListOf:

@@ -13,6 +13,7 @@ from lightning_memviz.store.fields import (
     NUMBER,
     TEXT,
     ListOf,
+    Optional,
     OrNull,
     PackedColumn,
     Record,
@@ -130,7 +131,7 @@ _SETUP = Record(
     private_pool_bytes=("private_pool_bytes", INTEGER),
     bucket_elements=("bucket_elements", INTEGER),
     trained_elements=("trained_elements", INTEGER),
-    plan=("plan", OrNull(_PLAN)),
+    plan=("plan", Optional(_PLAN)),
 )
 CAPTURE = Record(
     Capture,
