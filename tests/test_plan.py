@@ -1,5 +1,6 @@
 """What `plan` does before it runs a script, and its search. tests/cuda has the plans themselves."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -87,6 +88,10 @@ def test_the_search_takes_few_trials():
     assert search(1, 256, lambda size: 20_000 + 700 * size, 80_000) == (85, 4)
     found, trials = search(1, 65536, lambda length: max(30_000, 20_000 + 3 * length + length**2 // 1000), 80_000)
     assert found == 6389 and trials <= 12  # halving takes 17
+
+
+def test_the_search_goes_on_past_values_that_cannot_run():
+    assert search(1, 256, lambda size: 10 * size if size < 100 else math.inf, 595)[0] == 59
 
 
 def test_the_callback_loads_no_plan(python):

@@ -72,8 +72,8 @@ def _bounds(written: str | None, request: Request) -> tuple[int, int] | None:
     return int(match[1]), int(match[2])
 
 
-def _show_progress(value: int, capture: Capture) -> None:
-    show(f"  {value}: {text.plan_outcome(capture)}", sys.stderr)
+def _show_progress(value: int, capture: Capture | None) -> None:
+    show(f"  {value}: {text.plan_outcome(capture) if capture else 'gives no batch'}", sys.stderr)
 
 
 def _deliver(

@@ -1,7 +1,7 @@
 """Sizes and names as people type and read them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 from lightning_memviz.errors import MemvizError
@@ -58,6 +58,11 @@ def format_ranks(ranks: Iterable[int]) -> str:
     runs = zip(firsts, lasts, strict=True)
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+
+
+def format_names(names: Sequence[str], most: int = 3) -> str:
+    """``a, b, c and 4 more``."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def layer_label(layer: str) -> str:

@@ -1,6 +1,7 @@
 """Turns runs of the script into a plan: a capture with its verdict and notes."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,10 @@ from lightning_memviz.plan.search import Trial, largest_that_fits
 PLACEHOLDER = "{}"
 
 
+class NoBatch(MemvizError):
+    pass
+
+
 @dataclass
 class Planner:
     request: Request
@@ -31,7 +36,7 @@ class Planner:
             return self._capture_of(exact)
         return self._capture_of(self._run(value, stretches=True), failure=exact.result.message)
 
-    def largest(self, low: int, high: int, tell: Callable[[int, Capture], None]) -> tuple[int | None, Capture]:
+    def largest(self, low: int, high: int, tell: Callable[[int, Capture | None], None]) -> tuple[int | None, Capture]:
         """The value and its plan. If none fits, that is the plan of the lowest.
 
         One run that stretches the capacity gives both the verdict and the shortfall. It stretches only where a real
@@ -40,7 +45,16 @@ class Planner:
         plans: dict[int, Capture] = {}
 
         def attempt(value: int) -> Trial:
-            run = self._run(value, stretches=True)
+            try:
+                run = self._run(value, stretches=True)
+            except NoBatch:  # the data set is smaller than one batch
+                if value == low:
+                    raise
+                tell(value, None)
+                return Trial(False, math.inf)
+            except MemvizError as error:
+                error.args = (f"with the value {value}, {error}",)
+                raise
             capture = self._capture_of(run)
             if not _plan_of(capture).fits and run.result.has_allocator_settings:
                 exact = self._run(value, stretches=False)
@@ -61,7 +75,7 @@ class Planner:
             request = dataclasses.replace(request, arguments=filled)
         run = run_worker(request, self.gpu, self.capacity, self.kernel_cache, stretches=stretches)
         if run.result.ending == "planned" and not (run.capture and run.capture.traces):
-            raise MemvizError("the script's Trainer ran no batch, so there is nothing to plan")
+            raise NoBatch("the script's Trainer ran no batch, so there is nothing to plan")
         return run
 
     def _capture_of(self, run: Run, failure: str | None = None) -> Capture:

@@ -1,12 +1,13 @@
 """Finds the largest value that fits, in few trials."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 
 class Trial(NamedTuple):
     fits: bool
-    excess: float  # roughly the bytes beyond the capacity; negative where there is room
+    excess: float  # roughly the bytes beyond the capacity; negative where there is room, and infinite if not known
 
 
 def largest_that_fits(low: int, high: int, attempt: Callable[[int], Trial]) -> int | None:
@@ -25,6 +26,6 @@ def largest_that_fits(low: int, high: int, attempt: Callable[[int], Trial]) -> i
         widths.append(failing - fitting)
         (before, earlier), is_slow = trials[-2], len(widths) > 3 and 2 * widths[-1] > widths[-4]
         slope = (trial.excess - earlier.excess) / (value - before)
-        guess = int(value - trial.excess / slope) if slope > 0 and not is_slow else (fitting + failing) // 2
+        guess = int(value - trial.excess / slope) if 0 < slope < math.inf and not is_slow else (fitting + failing) // 2
         value = min(max(guess, fitting + 1), failing - 1)
     return fitting

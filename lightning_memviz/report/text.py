@@ -6,7 +6,7 @@ from typing import NamedTuple, TextIO
 
 from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
 from lightning_memviz.model.job import Job, TracedBatch
-from lightning_memviz.model.labels import CATEGORIES, HOST, NOT_MEASURED
+from lightning_memviz.model.labels import CATEGORIES, HOST, NOT_MEASURED, TRAIN
 from lightning_memviz.model.run import Capture, Finding
 from lightning_memviz.model.units import format_ranks, format_share, format_size, layer_label, printable
 from lightning_memviz.model.view import TableView
@@ -72,10 +72,14 @@ def plan_verdict(job: Job) -> str | None:
         return None
     capture, count = job.captures[0], f"each of {job.world_size:,} x " if job.world_size > 1 else "one "
     card = f"{printable(job.plan.gpu)} of {format_size(capture.setup.capacity_bytes or 0)}"
-    return f"Plan: the job {plan_outcome(capture)}, on {count}{card}."
+    stages = {trace.position.stage for trace in capture.traces}
+    what = f"{printable(min(stages))} alone, without training," if stages and TRAIN not in stages else "the job"
+    return f"Plan: {what} {plan_outcome(capture)}, on {count}{card}."
 
 
 def peak_location(batch: TracedBatch) -> str:
+    if batch.trace.position.stage.endswith("_epoch_end") and not batch.peak_layer:
+        return "at the end of the epoch"
     layer = f" of {printable(batch.peak_layer)}" if batch.peak_layer else ""
     return f"in {batch.peak_phase}{layer}" if batch.peak_phase != "other" else "outside forward, backward and optimizer"
 

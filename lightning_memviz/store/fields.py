@@ -94,7 +94,7 @@ class Record:
 
     def encode(self, value: Any) -> dict[str, Any]:
         values = {key: (field, getattr(value, attribute)) for key, (attribute, field) in self._keys.items()}
-        return {key: field.encode(each) for key, (field, each) in values.items() if each or type(field) is not Optional}
+        return {key: field.encode(each) for key, (field, each) in values.items() if type(field) is not Optional or each}
 
     def decode(self, value: Any, key: str) -> Any:
         require(type(value) is dict, key)

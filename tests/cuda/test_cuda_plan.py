@@ -67,6 +67,30 @@ def test_a_job_that_does_not_fit_shows_its_whole_step_and_the_true_shortfall():
     assert not at(needed - 24 * MIB, status=1)["fits"]
 
 
+def test_an_optimizer_that_steps_seldom_and_a_second_fit():
+    Path("gan.py").write_text("""
+import lightning as L, torch
+from lightning.pytorch.demos.boring_classes import BoringModel
+class Model(BoringModel):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.generator = False, torch.nn.Linear(32, 2**16, bias=False)
+    def training_step(self, batch, batch_idx):
+        for net, optimizer, every in zip((self.layer, self.generator), self.optimizers(), (1, 5)):
+            if batch_idx % every == every - 1:
+                self.manual_backward(net(batch).sum())
+                optimizer.step()
+    def configure_optimizers(self):
+        return [torch.optim.Adam(net.parameters()) for net in (self.layer, self.generator)]
+trainer = L.Trainer()
+trainer.fit(Model())
+trainer.fit(Model())
+""")
+    planned = plan_json("gan.py")
+    assert at_the_peak(planned, "optimizer") >= 2 * 4 * 32 * 2**16
+    assert "The script calls fit again later. Only its first call was planned." in planned["notes"]
+
+
 def test_fragmentation_counts(monkeypatch):
     """Its tensors never need more than 700 MiB, but one small tensor pins a segment of 600."""
     Path("pinned.py").write_text("""
@@ -121,7 +145,7 @@ def test_compiled_after_a_first_validation(tmp_path, monkeypatch):
     planned = plan_json("--gpu", "a100 80gb", MLP, "--compile", "--validate-first")
     profile = lightning_memviz.load(planned["dirpath"])
     assert planned["capacity_bytes"] == 80 * 2**30 and profile.layers.compiled.any()
-    assert profile.peak_bytes != plan_json("--gpu", "A100-80GB", MLP)["peak_bytes"]
+    assert "gelu" not in set(profile.allocations.op), "Inductor has taken it apart"
     assert profile.batches.stage[0] == "train"
     assert [each.name for each in tmp_path.iterdir()] == ["memviz-plan"]
 

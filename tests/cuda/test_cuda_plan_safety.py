@@ -52,7 +52,7 @@ def test_nothing_is_saved_logged_or_sent(ending, status, server, tmp_path_factor
         assert not done.stdout and not files(out)
         assert """raise KeyError("the script's own")\n""" in done.stderr and "lightning_memviz/" not in done.stderr
     else:
-        assert f"What the script saved or sent was discarded: {Path.cwd() / 'export'}" in done.stdout
+        assert f"What the script saved or sent was discarded: {Path.cwd() / 'earlier'}" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,8 @@ def test_nothing_is_saved_logged_or_sent(ending, status, server, tmp_path_factor
     [
         ("fourier", "a plan cannot emulate cuFFT, which the script uses at "),
         ("caught_solver", "a plan cannot emulate cuSOLVER"),
+        ("endless", "the loop at "),
+        ("deepspeed", "a plan cannot emulate DeepSpeed"),
         ("on_the_cpu", "the script's Trainer runs on cpu"),
         ("no_trainer", "the script ended without calling fit"),
         ("plain_loop", "a plan needs a Lightning Trainer"),
@@ -69,6 +71,19 @@ def test_one_message_where_there_can_be_no_plan(name, message):
     done = plan("--json", SCRIPTS / "unplannable.py", name, status=2)
     assert done.stderr.startswith(f"lightning-memviz: {message}") and done.stderr.count("\n") == 1
     assert not done.stdout and not os.listdir()
+
+
+def test_only_a_fit_of_the_same_trainer_lets_the_script_go_on():
+    Path("probe.py").write_text("""
+import os, lightning as L
+from lightning.pytorch.demos.boring_classes import BoringModel
+trainer, classifier = L.Trainer(), None
+features = trainer.predict(BoringModel())
+os.system("touch later_code_ran")
+classifier.fit(features)
+""")
+    assert plan("probe.py").stdout.startswith("Plan: predict alone, without training, fits")
+    assert sorted(os.listdir()) == ["memviz-plan", "probe.py"]
 
 
 def test_another_process_cannot_use_the_device():

@@ -63,6 +63,9 @@ class Model(L.LightningModule):
         assert set(torch.load("export/weights.pt")) == set(self.state_dict())
         safetensors.torch.save_file(self.state_dict(), "export/weights.safetensors")
         assert sorted(os.listdir("export")) == ["deep", "weights.pt", "weights.safetensors"]
+        torch.jit.save(torch.jit.script(self.layer), "scripted.pt")
+        print("made up", file=early_log, flush=True)
+        assert os.path.join(self.trainer.checkpoint_callback.dirpath, self.logger.experiment.id)
         self.trainer.save_checkpoint("by_hand.ckpt")
         with open("earlier/results.txt", "a") as results:
             results.write("made up")
@@ -86,6 +89,7 @@ class Model(L.LightningModule):
 
 
 atexit.register(leave_a_mark)
+early_log = open("earlier/results.txt", "a")  # noqa: SIM115
 writer = SummaryWriter("runs")
 loggers = [TensorBoardLogger("logs"), CSVLogger("logs"), OwnLogger()]
 loggers[0].log_hyperparams({"early": 1})

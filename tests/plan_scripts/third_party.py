@@ -51,10 +51,15 @@ class FineTuning(L.LightningModule):
     def training_step(self, batch):
         return self.model(**batch).loss
 
+    def validation_step(self, batch):
+        tokens = self.model.generate(batch["input_ids"][:, :8], max_new_tokens=5, pad_token_id=0)
+        assert tokens.shape[1] == 13
+
     def configure_optimizers(self):
         return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad])
 
 
 if __name__ == "__main__":
     model, batches = globals()[sys.argv[1]]()
-    L.Trainer(precision="bf16-mixed").fit(FineTuning(model), DataLoader(list(batches), None))
+    loader = DataLoader(list(batches), None)
+    L.Trainer(precision="bf16-mixed").fit(FineTuning(model), loader, loader if sys.argv[1] == "distilgpt2" else [])

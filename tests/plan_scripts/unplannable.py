@@ -30,6 +30,18 @@ def caught_solver():
     train(work)
 
 
+def endless():
+    def work(batch):
+        while (batch * batch).sum() > 0.5:
+            batch = batch / 2
+
+    train(work)
+
+
+def deepspeed():
+    train(print, strategy="deepspeed_stage_2", devices=2)
+
+
 def on_the_cpu():
     train(print, accelerator="cpu")
 

@@ -29,6 +29,13 @@ class Ending:
         self.capture: Capture | None = None
         self._caught_before = 0
         self._process = os.getpid()
+        kernels.on_endless_loop = lambda line: self.refuse(
+            f"the loop at {line} waits for a value that kernels compute, so it does not end in a plan"
+        )
+
+    def batch_starts(self) -> None:
+        self._kernels.guesses.clear()
+        self._overlay.redirect_open_files()
 
     def trainer_starts(self, stage: str, world_size: int) -> None:
         """An out-of-memory error that the script has caught by now was its own probing."""
@@ -45,9 +52,7 @@ class Ending:
         self._exit(Result("planned"))
 
     def script_ended(self) -> NoReturn:
-        if self.capture:
-            self.succeed()
-        self.refuse("the script ended without calling fit, validate, test or predict on a Lightning Trainer")
+        self.refuse("the script ended without calling fit on a Lightning Trainer")
 
     def refuse(self, reason: str) -> NoReturn:
         self._exit(Result("refused", reason))
@@ -77,7 +82,7 @@ class Ending:
         result.retries = _counter("num_alloc_retries")
         if self.capture:
             result.has_allocator_settings = self.capture.setup.expandable_segments or _counter("max_split_size") > 0
-            result.notes = [
+            result.notes += [
                 *notes.about_the_run(self.capture, result),
                 *notes.about_kernels(self._kernels),
                 *notes.about_outputs([*self._overlay.paths, *self._uploads]),

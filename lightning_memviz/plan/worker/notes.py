@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.run import Capture
+from lightning_memviz.model.units import format_names
 from lightning_memviz.plan.protocol import Result
 from lightning_memviz.plan.worker.values.kernels import Kernels
 from lightning_memviz.plan.worker.values.shadows import Trust
@@ -16,7 +17,6 @@ _READS = {
     Trust.REAL: "its true value in the planned batches",
 }
 _WORST_CASE = "a size that no kernel computed, taken at its largest"
-_MAX_OUTPUTS = 5
 
 
 def about_the_run(capture: Capture, result: Result) -> Iterator[str]:
@@ -30,6 +30,16 @@ def about_the_run(capture: Capture, result: Result) -> Iterator[str]:
         )
     if result.world_size > 1:
         yield "Only rank 0 was planned. Pipeline stages, and ranks with other layers or larger batches, are not."
+
+
+def about_later_work(callbacks: set[str], *, fits_again: bool) -> Iterator[str]:
+    """``callbacks`` has the names of their classes, with all base classes."""
+    if "BaseFinetuning" in callbacks:
+        yield "A fine-tuning callback may unfreeze layers later, and they then need more. Plan with them unfrozen."
+    if "BatchSizeFinder" in callbacks:
+        yield "The Tuner's search for a batch size was skipped, so this is the size that it starts from. Use --largest."
+    if fits_again:
+        yield "The script calls fit again later. Only its first call was planned."
 
 
 def about_kernels(kernels: Kernels) -> Iterator[str]:
@@ -48,10 +58,12 @@ def about_kernels(kernels: Kernels) -> Iterator[str]:
 
 def about_outputs(dropped: Sequence[str]) -> Iterator[str]:
     if names := list(dict.fromkeys(dropped)):
-        more = f" and {len(names) - _MAX_OUTPUTS} more" if len(names) > _MAX_OUTPUTS else ""
-        yield f"What the script saved or sent was discarded: {', '.join(names[:_MAX_OUTPUTS])}{more}."
+        yield f"What the script saved or sent was discarded: {format_names(names)}."
 
 
 def failure_hint(kernels: Kernels) -> str:
-    guessed = [line for line, trust in kernels.reads.items() if trust is not Trust.REAL]
-    return f"Kernels compute nothing in a plan, so it got a guessed value at {guessed[-1]}." if guessed else ""
+    return (
+        f"Kernels compute nothing in a plan, so it had just got a guess at {kernels.last_guess}."
+        if kernels.last_guess
+        else ""
+    )

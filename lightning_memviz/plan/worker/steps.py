@@ -10,6 +10,7 @@ from lightning_memviz.callback import MemoryVizCallback
 from lightning_memviz.plan.worker.ending import Ending
 
 STEPS = 3  # the optimizer has its state after the first, and DDP rebuilds its buckets in the second
+MAX_STEPS, _UPDATES = 24, 2  # with several optimizers, it goes on until each has stepped this often
 EVALUATION_BATCHES = 2
 ACCUMULATED_BATCHES = 3  # a first, a middle and a last one: more of them need no more memory
 _ALL_STEPS = 10**6
@@ -22,6 +23,7 @@ class PlanCallback(MemoryVizCallback):
         super().__init__(folder, trace_steps=_ALL_STEPS, log_every_n_steps=1, verbose=False)
         self._ending = ending
         self.is_last_call = True
+        self._updates: dict[int, int] = {}  # by the id of each optimizer
 
     def finish(self) -> NoReturn:
         self._keep_capture()
@@ -34,7 +36,17 @@ class PlanCallback(MemoryVizCallback):
         self._ending.fail(error)
 
     @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def count(optimizer: Any, *args: Any) -> None:
+            self._updates[id(optimizer)] += 1
+
+        for optimizer in trainer.optimizers if len(trainer.optimizers) > 1 else ():
+            self._updates[id(optimizer)] = 0
+            optimizer.register_step_post_hook(count)
+
+    @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._ending.batch_starts()
         trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, ACCUMULATED_BATCHES)
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
@@ -48,7 +60,12 @@ class PlanCallback(MemoryVizCallback):
             self._ending.refuse("the measurement stopped after an error of its own")
         if self._ending.has_run_out:
             self.finish()
-        if recorder.steps >= STEPS:
+        is_waiting = any(count < _UPDATES for count in self._updates.values())  # a GAN's generator may step seldom
+        if is_waiting and recorder.steps == MAX_STEPS:
+            self._ending.result.notes.append(
+                f"An optimizer stepped at most once in {MAX_STEPS} steps, so it may need more."
+            )
+        if recorder.steps >= (MAX_STEPS if is_waiting else STEPS):
             trainer.should_stop = True  # Lightning validates before it stops
             vars(trainer)["check_val_every_n_epoch"] = 1
 
@@ -60,6 +77,12 @@ class PlanCallback(MemoryVizCallback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()
+
+    def _before_evaluation_batch(self, *args: Any, **kwargs: Any) -> None:
+        self._ending.batch_starts()
+        self._on_evaluation_batch_start(*args, **kwargs)
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_evaluation_batch
 
     def _after_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_if_last(trainer)

@@ -54,6 +54,13 @@ class Inert:
     def __str__(self) -> str:
         return "plan"
 
+    __fspath__ = __str__
+
+    def __add__(self, other: Any) -> Any:
+        return other
+
+    __radd__ = __add__
+
 
 def disable(scratch: Path) -> None:
     os.environ.update(WANDB_MODE="disabled", WANDB_DIR=str(scratch), WANDB_ERROR_REPORTING="false")

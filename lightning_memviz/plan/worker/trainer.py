@@ -1,12 +1,7 @@
 """Makes the script's Trainer run as rank 0, alone, for a few steps."""
 
-import ast
-import contextlib
 import functools
-import linecache
 import os
-import sys
-import traceback
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,10 +12,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_memviz.callback import MemoryVizCallback
-from lightning_memviz.capture.frames import is_model_code
 from lightning_memviz.plan.protocol import Request
-from lightning_memviz.plan.worker import device
+from lightning_memviz.plan.worker import device, notes
 from lightning_memviz.plan.worker.ending import Ending
+from lightning_memviz.plan.worker.later_calls import fit_follows
 from lightning_memviz.plan.worker.steps import EVALUATION_BATCHES, PlanCallback
 
 PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name)]
@@ -48,7 +43,9 @@ def take_over(request: Request, scratch: Path, ending: Ending) -> None:
         _keep_from_saving(package, trainer, scratch, callback)
         device.set_allowance(request.allowance_for(trainer.world_size))
         ending.trainer_starts(stage, trainer.world_size)
-        callback.is_last_call = stage == "fit" or not _fit_follows()
+        callback.is_last_call = stage == "fit" or not fit_follows()
+        names = {name for each in trainer.callbacks for name in _class_names(each)}
+        ending.result.notes = list(notes.about_later_work(names, fits_again=stage == "fit" and fit_follows()))
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -104,6 +101,8 @@ def _run_as_rank_zero(package: str, gpus: int) -> None:
 def _check(trainer: Any, ending: Ending) -> None:
     if (root := trainer.strategy.root_device) != torch.device("cuda", 0):
         ending.refuse(f'the script\'s Trainer runs on {root}: a plan needs accelerator="gpu" or "auto"')
+    if "DeepSpeedStrategy" in _class_names(trainer.strategy):
+        ending.refuse("a plan cannot emulate DeepSpeed. FSDP shards as ZeRO 3 does, and can be planned")
     if torch.distributed.is_initialized() and (size := torch.distributed.get_world_size()) != trainer.world_size:
         ending.refuse(
             f"the script started a process group of size {size} for a Trainer of {trainer.world_size} GPUs: "
@@ -130,38 +129,17 @@ def _keep_from_saving(package: str, trainer: Any, scratch: Path, ours: PlanCallb
         type(connector)._attach_model_callbacks(connector)
         trainer.callbacks = [ours, *(each for each in trainer.callbacks if not isinstance(each, MemoryVizCallback))]
         for callback in trainer.callbacks:
-            if _MUTED.intersection(kind.__name__ for kind in type(callback).__mro__):
-                hooks = (name for name in dir(callback) if name.startswith("on_") or name in ("setup", "teardown"))
+            if _MUTED & (kinds := _class_names(callback)):
+                others = () if "Checkpoint" in kinds else ("setup", "teardown")  # its setup only chooses the folder
+                hooks = (name for name in dir(callback) if name.startswith("on_") or name in others)
                 vars(callback).update(dict.fromkeys(hooks, _do_nothing), print=print)
 
     connector._attach_model_callbacks = attach_callbacks
 
 
+def _class_names(instance: object) -> set[str]:
+    return {kind.__name__ for kind in type(instance).__mro__}
+
+
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-def _fit_follows() -> bool:
-    """Whether the code that called the Trainer goes on to `fit`, as it does after a baseline's validation."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if is_model_code(frame) and frame.f_globals.get("__package__") != __package__:
-            with contextlib.suppress(SyntaxError):
-                tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-                if any(map(_is_fit, _statements_after(tree, line))):
-                    return True
-    return False
-
-
-def _statements_after(parent: ast.AST, line: int) -> list[ast.stmt]:
-    """Those in the blocks around a line, within its function."""
-    for _, block in ast.iter_fields(parent):
-        for index, each in enumerate(block if isinstance(block, list) else ()):
-            if isinstance(each, ast.stmt) and each.lineno <= line <= (each.end_lineno or 0):
-                later = [] if isinstance(each, ast.FunctionDef | ast.ClassDef) else block[index + 1 :]
-                return _statements_after(each, line) + later
-    return []
-
-
-def _is_fit(statement: ast.stmt) -> bool:
-    value = statement.value if isinstance(statement, ast.Expr | ast.Assign) else None
-    return isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr == "fit"

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import fcntl
 import functools
 import io
 import os
@@ -46,7 +47,20 @@ class Overlay:
             setattr(os, name, self._between_copies(getattr(os, name), name))
         os.mkdir = self._wrap(os.mkdir, "path", self._for_folder)
         torch.save = torch.serialization.save = self._saving(torch.save)
+        script_module = vars(torch.jit)["RecursiveScriptModule"]
+        save_script = script_module.save
+        script_module.save = lambda module, f, **kwargs: save_script(module, self._for_writing(f), **kwargs)
         after_import("safetensors.torch", self._redirect_safetensors)
+
+    def redirect_open_files(self) -> None:
+        """Such as a log that the script opened before it used the device."""
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # the listing's own has been closed
+                path = os.readlink(f"/proc/self/fd/{descriptor}")
+                is_for_writing = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+                if is_for_writing and path.startswith("/") and not path.startswith(self._real):
+                    with _open(self._for_writing(path), "ab") as copy:
+                        os.dup2(copy.fileno(), descriptor)
 
     def _copy_of(self, path: Any, folder: int | None = None) -> str | None:
         """Its place in the overlay. None if it is to be used as it is."""

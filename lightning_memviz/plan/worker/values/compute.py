@@ -1,7 +1,7 @@
 """Works out an operator's results on the host, from the values of its inputs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from lightning_memviz.capture.torch_private.dispatcher import Call
 from lightning_memviz.plan.worker.values.shadows import MAX_ELEMENTS, Trust, Values, is_float, is_small, scalar
 
 Read = Callable[[Tensor], Values]
+_COUNTS = frozenset({"sum", "count_nonzero", "cumsum"})
+_DECIDED_BY = {"bitwise_or": True, "logical_or": True, "bitwise_and": False, "logical_and": False}
 _OVERWRITES = frozenset({"fill_", "zero_", "random_", "bernoulli_"})
 
 
@@ -45,7 +47,9 @@ def results(call: Call, outputs: list[Tensor], read: Read) -> list[Values | None
     if trust is Trust.GUESSED:
         if name in _CHOICES and is_small(outputs[-1]):
             return [*unknown[1:], _CHOICES[name](call, outputs[-1])]
-        if not all(each.dtype == torch.bool for each in outputs):
+        if name.rstrip("_") in _DECIDED_BY and _is_decided(name.rstrip("_"), known.values()) and len(outputs) == 1:
+            return [Values(scalar(_DECIDED_BY[name.rstrip("_")], outputs[0].dtype), Trust.REAL)]
+        if name in _COUNTS:
             known = {key: at_most(values) for key, values in known.items()}
     if any(map(is_float, outputs)) and (trust is Trust.GUESSED or call.operator.is_random):
         return unknown
@@ -57,6 +61,12 @@ def results(call: Call, outputs: list[Tensor], read: Read) -> list[Values | None
         return unknown
     found = on_host(call, lambda tensor: expanded(tensor, known.get(id(tensor))))
     return [Values(data, trust) for data in found] if len(found) == len(outputs) else unknown
+
+
+def _is_decided(name: str, inputs: Iterable[Values]) -> bool:
+    """As `True | x` is, whatever x may be. Generation ends that way, at its greatest length."""
+    real = (each.data for each in inputs if each.trust is Trust.REAL and each.data.dtype == torch.bool)
+    return any(bool((mask == _DECIDED_BY[name]).all()) for mask in real)
 
 
 def at_most(values: Values) -> Values:

@@ -3,6 +3,7 @@
 import math
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_memviz.plan.worker.values import compute
 from lightning_memviz.plan.worker.values.compute import expanded, on_device, on_host
 from lightning_memviz.plan.worker.values.shadows import Shadows, Trust, Values, is_float, is_small
 
+MAX_GUESSES = 10_000  # at one line in one batch
 _UNIQUE = ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
 
 
@@ -32,6 +34,9 @@ class Kernels:
         self.reads: dict[str, Trust] = {}
         self.sized: set[str] = set()
         self.operators: set[str] = set()
+        self.last_guess: str | None = None  # the line, if no operator has run since
+        self.guesses: Counter[str] = Counter()  # by line; clear it after each batch
+        self.on_endless_loop: Callable[[str], None] = lambda line: None
         self._shadows = Shadows()
         self._depth = self._launches = 0
         self._special: dict[str, Callable[[Call], Any]] = {
@@ -46,6 +51,7 @@ class Kernels:
 
     def _run(self, call: Call) -> Any:
         self.operators.add(call.operator.name)
+        self.last_guess = self.last_guess if self._depth else None
         tensors = list(on_device(*call.args, *call.kwargs.values()))
         if not all(each.layout == torch.strided and not each.is_nested for each in tensors):
             return call.run_kernel()
@@ -90,7 +96,7 @@ class Kernels:
         elif not source.is_cuda:
             # Floats from the host are weights or samples. Other samples would select other rows.
             trust = Trust.GUESSED if is_float(source) and source.numel() > 1 else Trust.REAL
-            self._write(target, Values(source, trust) if is_small(source) else None)
+            self._write(target, Values(source, trust) if is_small(source) else _largest(source))
         elif self._shadows.has(source) or not is_float(target):
             values = self._read(source)
             self._write(target, values if target.dtype == torch.bool else compute.at_most(values))
@@ -142,6 +148,12 @@ class Kernels:
         values = self._read(tensor)
         if line := _caller()[1]:
             self.reads[line] = min(values.trust, self.reads.get(line, Trust.REAL))
+            if values.trust is not Trust.REAL:
+                self.last_guess = line
+            if values.trust is Trust.GUESSED:
+                self.guesses[line] += 1
+                if self.guesses[line] > MAX_GUESSES:
+                    self.on_endless_loop(line)
             if gives_size:
                 self.sized.add(line)
         return values
@@ -156,6 +168,12 @@ class Kernels:
         else:
             with torch.inference_mode():
                 self._shadows.write(tensor, values)
+
+
+def _largest(source: Tensor) -> Values | None:
+    """For integers that are too many to follow. A padding mask then has no padding."""
+    can_compare = not is_float(source) and (source.dtype.is_signed or source.element_size() == 1)
+    return Values(source.max(), Trust.GUESSED) if can_compare else None
 
 
 def _caller() -> tuple[str, str]:
