@@ -173,20 +173,19 @@ class MemoryVizCallback(_Callback):
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
-            self._recorder.epoch_edge(TRAIN)
             self._recorder.epoch_end_hooks(TRAIN)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
-            self._recorder.epoch_edge(None)
+            self._recorder.epoch_edge()
 
     # ---- Validation, test and predict
 
     def _on_evaluation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tell_parent(trainer)
         if self._recorder:
-            self._recorder.epoch_edge(None)
+            self._recorder.epoch_edge()
 
     def _on_evaluation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -211,8 +210,8 @@ class MemoryVizCallback(_Callback):
             self._recorder.epoch_end_hooks(trainer.state.stage.value)
 
     def _on_evaluation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._recorder and trainer.state.stage:
-            self._recorder.epoch_edge(None if trainer.sanity_checking else trainer.state.stage.value)
+        if self._recorder:
+            self._recorder.epoch_edge(hooks_may_follow=not trainer.sanity_checking)
 
     on_validation_start = on_test_start = on_predict_start = _on_evaluation_start
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _on_evaluation_batch_start

@@ -94,6 +94,10 @@ class LightningAdapter(TrainingAdapter):
         return type(self._trainer.strategy).__name__
 
     @override
+    def precision(self) -> str:
+        return str(self._trainer.precision)
+
+    @override
     def has_unknown_strategy(self) -> bool:
         strategy = self._trainer.strategy
         stock = next(kind for kind in type(strategy).__mro__ if kind.__module__.startswith(_PACKAGES))
@@ -149,6 +153,16 @@ class LightningAdapter(TrainingAdapter):
             counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
         count, *of_other_loaders = (counts if isinstance(counts, list) else [counts]) or [math.inf]
         return None if of_other_loaders or count == math.inf else int(count) - batch_idx - 1
+
+    @override
+    def has_another_epoch(self, batches_left: int) -> bool:
+        trainer = self._trainer
+        if trainer.state.fn != "fit":
+            return False
+        steps_left = batches_left // trainer.accumulate_grad_batches if trainer.training else 0
+        validates_again = trainer.validating and not trainer.is_last_batch
+        is_last = 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch + 1 and not validates_again
+        return not is_last and not 0 <= trainer.max_steps <= trainer.global_step + steps_left
 
     @override
     def forbids_fused_optimizers(self) -> bool:

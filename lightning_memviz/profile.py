@@ -10,12 +10,14 @@ from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.analysis.forecast import Forecast
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.findings import diagnose
+from lightning_memviz.findings.budget import reach
 from lightning_memviz.loading import open_job
 from lightning_memviz.model.job import Job, worst_of
 from lightning_memviz.model.labels import CATEGORIES
 from lightning_memviz.model.run import Finding
 from lightning_memviz.model.tree import MemoryTree
-from lightning_memviz.report import text
+from lightning_memviz.model.units import parse_size
+from lightning_memviz.report import text, verdicts
 from lightning_memviz.store.files import FsPath
 
 if TYPE_CHECKING:
@@ -127,9 +129,20 @@ class Profile:
             )
         return batch.tree(None if category is None else CATEGORIES.index(category), maxima=at == "max")
 
-    def summary(self) -> str:
-        """The text that a run prints."""
-        return text.summary(self._job, self._findings, None)
+    def summary(self, budget: int | str | None = None) -> str:
+        """The text that a run prints.
+
+        Args:
+            budget: Bytes, or a size such as ``"40GiB"``. The changes that bring the peak under it are added.
+
+        Raises:
+            MemvizError: If there is a budget, and it is no size or the run has no measured peak.
+        """
+        lines = text.summary(self._job, self._findings, None)
+        if budget is None:
+            return lines
+        way = reach(self._job, parse_size(budget if isinstance(budget, str) else str(int(budget))))
+        return f"{lines}\n\n{verdicts.budget(self._job, way)}"
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """The report as one self-contained page. With a path, it is written there too."""
@@ -191,7 +204,7 @@ def forecast(a: Run, b: Run) -> Forecast:
         forecast("runs/batch2", "runs/batch4").largest_batch("40GiB")
 
     Raises:
-        MemvizError: If they are of different models, or of the same batch size.
+        MemvizError: If they differ in more than the batch size, or have the same one.
     """
     return Forecast(_job_of(a), _job_of(b))
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -30,6 +31,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA: `make test-cuda` runs it"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # so that collecting before each test is quick
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_garbage():
+    """The callback would report an earlier test's model as a leftover."""
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

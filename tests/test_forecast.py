@@ -44,6 +44,18 @@ def test_events_that_differ_give_a_range():
     assert "events differ" in " ".join(predicted.notes)
 
 
+def test_runs_that_differ_in_more_than_the_batch_size_are_refused():
+    def run(size, length, **options):
+        return fit(loader=data(length, 32, batch_size=size), **options).profile
+
+    small = run(2, 200)
+    for other, difference in ((run(4, 150), r"\[2, 200, 32\] and \[4, 150"), (run(4, 400), "400")):
+        with pytest.raises(MemvizError, match=f"more than the batch size.*{difference}"):
+            forecast(small, other)
+    with pytest.raises(MemvizError, match="precision is 32-true in one and bf16-mixed"):
+        forecast(small, run(4, 200, precision="bf16-mixed"))
+
+
 def test_what_cannot_be_extended_is_refused():
     run = fit(loader=data(batch_size=2)).profile
     with pytest.raises(MemvizError, match="different models"):

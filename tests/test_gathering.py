@@ -58,7 +58,9 @@ def test_uneven_ranks(python):
     peaks = profile.batches.groupby("rank").peak_bytes.max()
     (imbalance,) = findings(profile, "rank_imbalance")
     assert (imbalance.rank, imbalance.bytes) == (1, peaks[1] - peaks[0])
-    assert "activations" in imbalance.message
+    assert (
+        "activations, most of all in net" in imbalance.message and "Its peak is in a train batch [" in imbalance.message
+    )
 
     logged = pd.read_csv("logs/lightning_logs/version_0/metrics.csv")
     assert logged["memory/peak_mib"].iloc[-1] == pytest.approx(peaks[1] / MIB)

@@ -4,8 +4,10 @@ A line through the two peaks would not do, since the peak moves to another phase
 """
 
 import operator
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +86,10 @@ class Forecast:
         if small_size == large_size:
             raise MemvizError(f"both runs have batch size {small_size}: a forecast needs two different sizes")
         self.batch_sizes = (small_size, large_size)
-        self._lines = [_extend(small[key], large[key], large_size - small_size) for key in large if key in small]
+        pairs = [(small[key], large[key]) for key in large if key in small]
+        if difference := next(filter(None, starmap(_difference, pairs)), None):
+            raise MemvizError(f"the two runs differ in more than the batch size: {difference}")
+        self._lines = [_extend(*pair, large_size - small_size) for pair in pairs]
         if not self._lines:
             raise MemvizError("the two runs have no traced batch in common")
         self.device = self._lines[0].view.table.device
@@ -169,6 +174,40 @@ def _model(batches: dict[_Which, TracedBatch]) -> tuple[str, list[str], Counter[
     rows = zip(weights.layer, weights.tensor, weights.requested.tolist(), strict=True)
     parameters = Counter((table.layers[layer], table.tensors[tensor], size) for layer, tensor, size in rows)
     return table.device.partition(":")[0], sorted(table.layers), parameters
+
+
+def _difference(small: TracedBatch, large: TracedBatch) -> str | None:
+    """Each dimension of the batch must be the same in both, or follow the batch size. Older captures know less."""
+    for name in ("strategy", "precision", "optimizers"):
+        a, b = (getattr(batch.capture.setup, name) for batch in (small, large))
+        if a and b and a != b:
+            return f"the {name} is {a} in one and {b} in the other"
+    first, second = small.trace.position, large.trace.position
+    if not (first.shapes and second.shapes):
+        return None
+    ratio = (second.batch_size or 1) / (first.batch_size or 1)
+    # A list with a tensor for each sample is longer in one run, so tensors are paired by what they are called.
+    ours, theirs = (_sizes_by_key(position.shapes or "") for position in (first, second))
+    for key in ours.keys() & theirs.keys():
+        for shapes, others in ((ours[key], theirs[key]), (theirs[key], ours[key])):
+            factor = ratio if shapes is ours[key] else 1 / ratio
+            if not all(any(_follows(shape, other, factor) for other in others) for shape in shapes):
+                return f"their batches are {first.shapes} and {second.shapes}. Pad both runs to the same length"
+    return None
+
+
+def _sizes_by_key(shapes: str) -> dict[str, list[list[int]]]:
+    found = defaultdict(list)
+    for key, sizes in re.findall(r"(?:(\w+): )?\[([\d, ]*)\]", shapes):
+        found[key].append([int(size) for size in re.findall(r"\d{1,18}", sizes)])
+    return found
+
+
+def _follows(shape: list[int], other: list[int], factor: float) -> bool:
+    """A graph's batch has one more entry in its list of offsets."""
+    changed = [(a, b) for a, b in zip(shape, other, strict=False) if a != b]
+    is_scaled = all(round(a * factor) == b or round((a - 1) * factor) == b - 1 for a, b in changed)
+    return len(shape) == len(other) and len(changed) <= 1 and is_scaled
 
 
 def _extend(small: TracedBatch, large: TracedBatch, samples: int) -> _Lines:

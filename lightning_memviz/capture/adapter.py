@@ -63,6 +63,9 @@ class TrainingAdapter(ABC):
     def strategy_name(self) -> str:
         return ""
 
+    def precision(self) -> str:
+        return ""
+
     def has_unknown_strategy(self) -> bool:
         return False
 
@@ -85,6 +88,10 @@ class TrainingAdapter(ABC):
     def batches_left(self, batch_idx: int, *, has_ended: bool = False) -> int | None:
         """After this one, until the epoch or the run ends. None if that is not known."""
         return None
+
+    def has_another_epoch(self, batches_left: int) -> bool:
+        """Whether this stage will run again, after the batches that are left of this epoch."""
+        return False
 
     def update_counter(self) -> int | None:
         """A number that changes with each update. None where there is no optimizer to observe."""

@@ -42,8 +42,8 @@ _NodeStart = tuple[int, int, int]
 class BackwardTracer:
     """``may_trace`` gets the number of nodes before each backward, and says whether to follow them."""
 
-    def __init__(self, calls: CallTracer, may_trace: Callable[[int], bool]) -> None:
-        self._calls, self._may_trace = calls, may_trace
+    def __init__(self, calls: CallTracer, may_trace: Callable[[int], bool], on_graph: Callable[[Edges], None]) -> None:
+        self._calls, self._may_trace, self._on_graph = calls, may_trace, on_graph
         self._first_number = sequence_probe()()
         self._made_graph = False
         self.met_a_large_graph = False  # whose nodes were not followed
@@ -82,6 +82,7 @@ class BackwardTracer:
             self.met_a_large_graph = True
         if not self._may_trace(count):
             return None
+        self._on_graph(nodes)
         hide_from_dynamo(before_node)
         places = self._operators.read(nodes, line_log(), self._number_of)
         handles = [node.register_prehook(partial(before_node, number, place)) for node, number, place in places]

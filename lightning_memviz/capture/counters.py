@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import time
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -80,34 +80,48 @@ def _allocator_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]
     return stats if stats and stats["reserved_bytes"]["all"]["peak"] else None
 
 
+class ProcessMemory(NamedTuple):
+    anonymous: int = 0  # resident, and backed by no file
+    mapped: int = 0  # resident pages of files, which the kernel can drop
+    allocated: int = 0  # the address space for data, touched or not
+    private: int = 0  # resident, and shared with no other process. It is slow to read, so only workers have it.
+
+    @classmethod
+    def of(cls, info: Any) -> "ProcessMemory":
+        """Only Linux tells the first three apart."""
+        mapped = getattr(info, "shared", 0)
+        return cls(info.rss - mapped, mapped, getattr(info, "data", info.vms), getattr(info, "uss", 0))
+
+
 class HostCounters:
     _TIME_SHARE = 0.002
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._workers = 0
+        self.last_workers = 0
         self._next_worker_sample = 0.0
 
     def own(self) -> int:
         return int(self._process.memory_info().rss)
 
-    def workers(self) -> int:
+    def own_parts(self) -> ProcessMemory:
+        return ProcessMemory.of(self._process.memory_info())
+
+    def workers(self) -> int | None:
         """What the DataLoader workers hold that they do not share with this process.
 
-        The kernel walks a process's pages to tell, so the last answer stands until that is cheap again.
+        The kernel walks a process's pages to tell. So after a slow answer, it is None for a while.
         """
-        children = multiprocessing.active_children()
         started = time.perf_counter()
-        if not children:
-            return 0
-        if started >= self._next_worker_sample:
-            self._workers = sum(_private_bytes(child.pid) for child in children)
-            self._next_worker_sample = started + (time.perf_counter() - started) / self._TIME_SHARE
-        return self._workers
+        if multiprocessing.active_children() and started < self._next_worker_sample:
+            return None
+        self.last_workers = sum(each.private for each in self.parts_of_workers().values())
+        self._next_worker_sample = started + (time.perf_counter() - started) / self._TIME_SHARE
+        return self.last_workers
 
-
-def _private_bytes(pid: int | None) -> int:
-    try:
-        return int(psutil.Process(pid).memory_full_info().uss)
-    except psutil.Error:  # it has just ended
-        return 0
+    def parts_of_workers(self) -> dict[int, ProcessMemory]:
+        found = {}
+        for child in multiprocessing.active_children():
+            with contextlib.suppress(psutil.Error):  # it has just ended
+                found[child.pid or 0] = ProcessMemory.of(psutil.Process(child.pid).memory_full_info())
+        return found

@@ -27,6 +27,11 @@ def is_frameworks(frame: FrameType) -> bool:
     return package_of(frame) in _FRAMEWORKS
 
 
+def is_frameworks_module(name: object, *, or_standard: bool = False) -> bool:
+    package = name.partition(".")[0] if type(name) is str else ""
+    return package in _FRAMEWORKS or (or_standard and package in sys.stdlib_module_names)
+
+
 def is_frameworks_file(file: str) -> bool:
     return is_installed(file) and not _FRAMEWORKS.isdisjoint(PurePath(file.rpartition("-packages")[2]).parts[:2])
 

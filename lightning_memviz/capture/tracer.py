@@ -17,6 +17,7 @@ from lightning_memviz.capture.sources import source_for
 from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, require_few_enough
 from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from lightning_memviz.capture.torch_private.autograd import OPTIMIZER_STEP, is_in_backward, optimizer_arguments
+from lightning_memviz.capture.training_facts import TrainingFacts
 from lightning_memviz.model.events import OptimizerStep, PhaseChange, Recording, Scan, Storages
 from lightning_memviz.model.labels import IN_OPTIMIZER
 
@@ -34,6 +35,7 @@ class Tracer:
 
     def __init__(self, scanner: TensorScanner, not_recorded: NotRecorded | None, protect: Protect) -> None:
         self.scanner = scanner
+        self.facts = TrainingFacts(scanner)
         self.not_recorded = not_recorded
         self.first_call: BatchShapes | None = None  # the model's arguments, where the front end never sees the batch
         self.calls = CallTracer(
@@ -70,7 +72,7 @@ class Tracer:
             self._give_up(reason)
         try:
             with private_api():
-                self._backward = BackwardTracer(self.calls, self._before_backward)
+                self._backward = BackwardTracer(self.calls, self._before_backward, self.facts.read_graph)
                 self.calls.start(self._check)
         except NotRecorded as reason:
             self._give_up(reason)
@@ -92,6 +94,7 @@ class Tracer:
             with self.calls.paused():
                 self._backward.read_graph_of(results)
         self.calls.stop()
+        self.facts.read_calls(self.calls.spans)
         self.regions_not_split = self._compiled.regions_not_split()
         recording.freed_storages = [each for each in self._freed.stop() if each.time < end]
         if self._source:

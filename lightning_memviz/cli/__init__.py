@@ -52,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
         return sub
 
-    command("summary", "print where the peak is", ["run"], "summary lightning_logs", "summary trace.json.gz --json")
+    examples = ("summary lightning_logs", "summary lightning_logs --budget 40GiB", "summary trace.json.gz --json")
+    sub = command("summary", "print where the peak is", ["run"], *examples)
+    sub.add_argument("--budget", metavar="SIZE", help=f"list the changes that bring the peak under it. {_SIZES}")
 
     sub = command("report", "make the page again", ["run"], "report lightning_logs", "report trace.json -o page.html")
     sub.add_argument("-o", "--output", metavar="FILE", help="default: report.html in the run's folder, or FILE.html")

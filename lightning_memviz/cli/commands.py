@@ -10,6 +10,7 @@ from lightning_memviz.analysis.largest import held_blocks, largest_layers, large
 from lightning_memviz.cli.output import print_result, show
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.findings import diagnose, missing_ranks
+from lightning_memviz.findings.budget import reach
 from lightning_memviz.loading import open_job
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import CATEGORIES, OOM
@@ -26,7 +27,7 @@ def summary(arguments: Namespace) -> int:
     job, source = _open(arguments.run, arguments)
     findings, worst = diagnose(job), job.worst
     measured = worst if worst and worst.peak is not None else None
-    data = {
+    data: dict[str, Any] = {
         "plan": job.plan is not None,
         "peak_bytes": job.peak_bytes,
         "peak": worst.as_dict() if worst else None,
@@ -36,7 +37,11 @@ def summary(arguments: Namespace) -> int:
         "findings": [finding._asdict() for finding in findings],
     }
     page = source / REPORT
-    return print_result(arguments, data, text.summary(job, findings, str(page) if page.exists() else None, brief=False))
+    lines = text.summary(job, findings, str(page) if page.exists() else None, brief=False)
+    if arguments.budget is not None:
+        way = reach(job, parse_size(arguments.budget))
+        data["budget"], lines = way.as_dict(), f"{lines}\n\n{verdicts.budget(job, way)}"
+    return print_result(arguments, data, lines)
 
 
 def report(arguments: Namespace) -> int:

@@ -1,36 +1,55 @@
 """Diagnoses: those that the live run made, and one small rule for each that a capture can show."""
 
+from collections.abc import Iterator
+
 from lightning_memviz.findings import (
     activations_dominate,
+    attention_matrices,
     ddp_bucket_copy,
     fragmentation,
     fsdp_single_unit,
+    kept_view,
+    large_logits,
     missing_ranks,
     optimizer_temporaries,
     oversized_buckets,
     rank_imbalance,
+    repeated_casts,
     stale_gradients,
+    unused_gradients,
 )
+from lightning_memviz.findings.what_if import Remedy
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import NOT_MEASURED, OOM
+from lightning_memviz.model.labels import ALARMS, NOT_MEASURED, OOM
 from lightning_memviz.model.run import Finding
 
-_RULES = (
+_SAVINGS = (
+    unused_gradients,
     stale_gradients,
     optimizer_temporaries,
+    repeated_casts,
+    kept_view,
+    attention_matrices,
+    large_logits,
     activations_dominate,
     ddp_bucket_copy,
     oversized_buckets,
-    fragmentation,
-    fsdp_single_unit,
-    rank_imbalance,
-    missing_ranks,
 )
+_RULES = (fragmentation, fsdp_single_unit, rank_imbalance, missing_ranks)
+
+
+def remedies_for(job: Job) -> Iterator[Remedy]:
+    for rule in _SAVINGS:
+        yield from rule.remedies(job)
 
 
 def diagnose(job: Job) -> list[Finding]:
-    """An out-of-memory first, then by bytes, and last what was not measured."""
+    """An out-of-memory first, then what grows, then the rest by bytes, and last what was not measured."""
     found = [finding for capture in job.captures for finding in capture.findings]
     found += job.problems
+    found += filter(None, (remedy.finding(job) for remedy in remedies_for(job)))
     found += [finding for rule in _RULES for finding in rule.find(job)]
-    return sorted(found, key=lambda each: (each.code != OOM, each.code == NOT_MEASURED, -(each.bytes or 0)))
+    return sorted(
+        found,
+        key=lambda each: (each.code != OOM, each.code not in ALARMS, each.code == NOT_MEASURED, -(each.bytes or 0)),
+    )

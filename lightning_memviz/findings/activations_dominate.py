@@ -1,22 +1,22 @@
-"""Activations hold most of the peak: which blocks to checkpoint."""
+"""Which blocks to checkpoint, or why checkpointing is idle."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from lightning_memviz.findings.what_if import MIN_BYTES, saving
-from lightning_memviz.model.blocks import Floats, Ints, Lifetimes, Mask
+from lightning_memviz.findings.what_if import MIN_SHARE, Remedy, advised_batches
+from lightning_memviz.model.blocks import Blocks, Floats, Ints, Mask
 from lightning_memviz.model.job import Job, TracedBatch
-from lightning_memviz.model.labels import ACTIVATIONS, IN_BACKWARD, IN_FORWARD, TEMPORARIES
-from lightning_memviz.model.run import Finding
-from lightning_memviz.model.units import format_share
+from lightning_memviz.model.labels import ACTIVATIONS, IN_BACKWARD, IN_FORWARD, IN_OPTIMIZER, TEMPORARIES, TRAIN
+from lightning_memviz.model.names import is_within
+from lightning_memviz.model.units import format_share, format_size
 from lightning_memviz.model.view import TableView
 
-MIN_ACTIVATION_SHARE = 0.3
 _PLANS_TRIED = 4
 
 
@@ -26,30 +26,39 @@ class _Plan(NamedTuple):
     segments: list[list[str]]  # the layers of each checkpointed call
 
 
-def find(job: Job) -> Iterator[Finding]:
-    worst = job.steady_worst
-    if not worst or worst.by_category[ACTIVATIONS] < max(MIN_BYTES, MIN_ACTIVATION_SHARE * worst.held):
+def remedies(job: Job) -> Iterator[Remedy]:
+    worst = next((batch for batch in advised_batches(job) if batch.trace.position.stage == TRAIN), None)
+    most = int(TableView(worst.table).category_totals[ACTIVATIONS].max()) if worst else 0
+    if not worst or most < MIN_SHARE * worst.held or not (plans := _plans(worst)):
         return
-    tried = [(saving(job, partial(_checkpointed, plan)), plan) for plan in _plans(worst)]
-    if not tried:
-        return
-    best = max(saved.size for saved, _ in tried)
-    saved, plan = next(
-        (saved, plan) for saved, plan in tried if saved.size >= best - abs(best) // 10
-    )  # the simplest that is as good
-    if saved.matters():
-        cause = f"Activations are {format_share(worst.by_category[ACTIVATIONS], worst.held)} of the peak."
-        yield saved.finding("activations_dominate", plan.location, cause, plan.advice)
+    # The optimizer's scratch is left out, since it may hide the saving until other changes are made too.
+    view = TableView(worst.table)
+    before = _in_forward_and_backward(view.blocks, view)
+    savings = [before - _in_forward_and_backward(_checkpointed(plan, worst, view), view) for plan in plans]
+    best = max(savings)
+    plan = next(plan for plan, saved in zip(plans, savings, strict=True) if saved >= best - abs(best) // 10)  # simplest
+
+    cause, advice = f"Activations take {format_size(most)}, {format_share(most, worst.held)} of the peak.", plan.advice
+    idle = worst.capture.setup.idle_checkpointing
+    if outer := next((each for each in idle if any(is_within(name, each) for (name, *_) in plan.segments)), None):
+        cause += f" Checkpointing is switched on in {outer}, but that is in eval mode, where it is skipped."
+        advice = "Call .train() on the model before fit: from_pretrained returns it in eval mode."
+    yield Remedy("activations_dominate", plan.location, cause, advice, partial(_checkpointed, plan), adds_events=True)
+
+
+def _in_forward_and_backward(blocks: Blocks, view: TableView) -> int:
+    return blocks.lifetimes(view.phase_at[blocks.allocated_at.astype(int)] != IN_OPTIMIZER).peak()
 
 
 def _plans(batch: TracedBatch) -> list[_Plan]:
     """For the containers that hold the most activations: each child by itself, and runs of children."""
     order = {name: index for index, name in enumerate(batch.table.layers)}
     children: dict[str, list[str]] = defaultdict(list)
+    needless = set(batch.capture.setup.layers_off_the_gradients_path)  # freezing them saves more
     for name in order:
-        if name:
+        if name and name not in needless:
             children[name.rpartition(".")[0]].append(name)
-    tree = batch.tree(ACTIVATIONS)
+    tree = batch.tree(ACTIVATIONS, maxima=True)
     held = {path: node.total_bytes for path, node in tree.walk() if len(children.get(path, ())) > 1}
 
     def is_stack(parent: str) -> bool:
@@ -78,12 +87,12 @@ def _plans(batch: TracedBatch) -> list[_Plan]:
     return each + runs
 
 
-def _checkpointed(plan: _Plan, batch: TracedBatch, view: TableView) -> Lifetimes:
+def _checkpointed(plan: _Plan, batch: TracedBatch, view: TableView) -> Blocks:
     """A segment's activations go when its forward ends, and that forward runs again before its backward."""
     segment_at = _segments_of_layers(plan, batch.table.layers)[view.layer_at]
     forward, backward = (_extents(segment_at, view.phase_at == phase) for phase in (IN_FORWARD, IN_BACKWARD))
     freed_at = view.blocks.freed_at.astype(float)
-    sizes, allocations, frees = [view.blocks.size], [view.blocks.allocated_at.astype(float)], [freed_at]
+    rows, allocations, frees = [np.arange(len(freed_at))], [view.blocks.allocated_at.astype(float)], [freed_at]
     computed = np.flatnonzero((view.blocks.category == ACTIVATIONS) | (view.blocks.category == TEMPORARIES))
     computed = computed[np.argsort(view.blocks.allocated_at[computed], kind="stable")]
     allocation_order = view.blocks.allocated_at[computed]
@@ -92,7 +101,7 @@ def _checkpointed(plan: _Plan, batch: TracedBatch, view: TableView) -> Lifetimes
     for segment in sorted(forward.keys() & backward.keys(), key=lambda each: forward[each]):
         (first, last), (back_first, back_last) = forward[segment], backward[segment]
         if first <= previous_end or back_first < last:
-            return view.blocks.lifetimes()  # called more than once a batch: too tangled to predict
+            return view.blocks  # called more than once a batch: too tangled to predict
         if previous_output is not None:  # a checkpoint keeps its input
             freed_at[previous_output] = max(freed_at[previous_output], back_last)
         made = computed[
@@ -104,11 +113,12 @@ def _checkpointed(plan: _Plan, batch: TracedBatch, view: TableView) -> Lifetimes
 
         again = partial(_squeezed, first, last, back_first)
         redone = (made != previous_output) | saved
-        sizes.append(view.blocks.size[made[redone]])
+        rows.append(made[redone])
         allocations.append(again(view.blocks.allocated_at[made[redone]]))
         frees.append(np.where(saved, view.blocks.freed_at[made], again(view.blocks.freed_at[made]))[redone])
         freed_at[made[saved]] = np.where(made[saved] == previous_output, back_first - 1, last + 0.5)
-    return Lifetimes(np.concatenate(sizes), np.concatenate(allocations), np.concatenate(frees))
+    blocks = view.blocks.select(np.concatenate(rows))
+    return replace(blocks, allocated_at=np.concatenate(allocations), freed_at=np.concatenate(frees))
 
 
 def _result(view: TableView, left: Ints, not_saved: Ints) -> int | None:

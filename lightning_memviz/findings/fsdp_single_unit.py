@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from lightning_memviz.findings.what_if import MIN_BYTES_OF_A_SETTING, saving
-from lightning_memviz.model.blocks import Lifetimes
+from lightning_memviz.findings.what_if import MIN_BYTES_OF_A_SETTING, saving, scaled
+from lightning_memviz.model.blocks import Blocks
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import COMMUNICATION, PARAMETERS
 from lightning_memviz.model.run import Finding
@@ -30,10 +28,9 @@ def find(job: Job) -> Iterator[Finding]:
         node = largest
     share = largest.total_bytes / gathered if largest else 1
 
-    def wrapped(batch: TracedBatch, view: TableView) -> Lifetimes:
+    def wrapped(batch: TracedBatch, view: TableView) -> Blocks:
         """The running block and the one that is prefetched."""
-        scale = np.where(view.blocks.category == COMMUNICATION, min(2 * share, 1), 1)
-        return Lifetimes((view.blocks.size * scale).astype(np.int64), view.blocks.allocated_at, view.blocks.freed_at)
+        return scaled(view.blocks, view.blocks.category == COMMUNICATION, min(2 * share, 1))
 
     if share <= 0.75 and gathered >= MIN_BYTES_OF_A_SETTING:
         saved = saving(job, wrapped)

@@ -4,29 +4,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_memviz.findings.what_if import MIN_BYTES_OF_A_SETTING, saving
-from lightning_memviz.model.blocks import Lifetimes
+from lightning_memviz.findings.what_if import MIN_BYTES_OF_A_SETTING, Remedy, scaled
+from lightning_memviz.model.blocks import Blocks
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import BUCKETS
-from lightning_memviz.model.run import Finding
 from lightning_memviz.model.view import TableView
 
 MIN_RATIO = 2
 
 
-def find(job: Job) -> Iterator[Finding]:
+def remedies(job: Job) -> Iterator[Remedy]:
     if not job.steady_worst:
         return
     bucket, trained = job.steady_worst.capture.setup.bucket_elements, job.steady_worst.capture.setup.trained_elements
     if not trained or bucket < MIN_RATIO * trained:
         return
 
-    def shrunk(batch: TracedBatch, view: TableView) -> Lifetimes:
-        blocks, is_bucket = view.blocks, np.array(batch.table.tensors) == BUCKETS
-        size = np.where(is_bucket[blocks.tensor], blocks.size * (trained / bucket), blocks.size).astype(np.int64)
-        return Lifetimes(size, blocks.allocated_at, blocks.freed_at)
+    def shrunk(batch: TracedBatch, view: TableView) -> Blocks:
+        return scaled(view.blocks, (np.array(batch.table.tensors) == BUCKETS)[view.blocks.tensor], trained / bucket)
 
-    if (saved := saving(job, shrunk)).matters(MIN_BYTES_OF_A_SETTING):
-        cause = f"Each of DeepSpeed's buckets has room for {bucket:,} gradients, but the model has only {trained:,}."
-        advice = f"Set reduce_bucket_size={trained} or less, in DeepSpeedStrategy or in its config."
-        yield saved.finding("oversized_buckets", "", cause, advice)
+    cause = f"Each of DeepSpeed's buckets has room for {bucket:,} gradients, but the model has only {trained:,}."
+    advice = f"Set reduce_bucket_size={trained} or less, in DeepSpeedStrategy or in its config."
+    yield Remedy("oversized_buckets", "", cause, advice, shrunk, MIN_BYTES_OF_A_SETTING)

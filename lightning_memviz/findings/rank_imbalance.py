@@ -1,12 +1,15 @@
 """One rank needs much more than the others, and so sets the limit for all."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from lightning_memviz.analysis.largest import largest_layers
 from lightning_memviz.findings.what_if import MIN_BYTES
-from lightning_memviz.model.job import Job, worst_of
+from lightning_memviz.model.job import Job, TracedBatch, worst_of
 from lightning_memviz.model.labels import CATEGORIES
 from lightning_memviz.model.run import Finding
-from lightning_memviz.model.units import format_share, format_size
+from lightning_memviz.model.units import format_share, format_size, layer_label
+from lightning_memviz.model.view import TableView
 
 MIN_SHARE = 0.1
 _ADVICE = {
@@ -33,7 +36,26 @@ def find(job: Job) -> Iterator[Finding]:
     category = CATEGORIES[gaps.index(max(gaps))]
     message = (
         f"Rank {worst.rank} peaks at {format_size(worst.held)} and the median rank at {format_size(typical.held)}; "
-        f"the largest difference is in {category}. {_ADVICE.get(category, 'Compare the two in the report.')} "
+        f"the largest difference is in {category}{_what_differs(worst, typical, category)}. "
+        f"{_ADVICE.get(category, 'Compare the two in the report.')} "
         f"Evening it out would save up to {format_size(excess)}, {format_share(excess, worst.held)} of the peak."
     )
     yield Finding("rank_imbalance", worst.rank, f"rank {worst.rank}", excess, message)
+
+
+def _what_differs(worst: TracedBatch, typical: TracedBatch, category: str) -> str:
+    """The layer or attribute that differs most, and the batches if they differ."""
+    gaps: Counter[str] = Counter()
+    for batch, sign in ((worst, 1), (typical, -1)):
+        view = TableView(batch.table)
+        view.blocks.size[view.blocks.category != CATEGORIES.index(category)] = 0
+        for row in largest_layers(view, batch.peak_event, len(view.blocks.size), folded=True):
+            gaps[row.name] += sign * row.size
+    ((name, gap),) = gaps.most_common(1)
+    ours, theirs = (f"{each.trace.position.stage} batch {each.trace.position.shapes}" for each in (worst, typical))
+    batches = (
+        f". Its peak is in a {ours}, and the other's in a {theirs}"
+        if ours != theirs and worst.trace.position.shapes
+        else ""
+    )
+    return f", most of all in {layer_label(name)} ({format_size(gap, signed=True)}){batches}"

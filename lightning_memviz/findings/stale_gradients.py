@@ -4,31 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_memviz.findings.what_if import saving
-from lightning_memviz.model.blocks import Lifetimes
+from lightning_memviz.findings.what_if import Remedy, in_layers
+from lightning_memviz.model.blocks import Blocks
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import GRADIENTS, IN_BACKWARD, TRAIN
-from lightning_memviz.model.run import Finding
+from lightning_memviz.model.names import is_within
 from lightning_memviz.model.view import TableView
 
 
-def find(job: Job) -> Iterator[Finding]:
-    if (saved := saving(job, _freed_early)).matters():
-        yield saved.finding(
-            "stale_gradients",
-            "",
-            "The previous step's gradients stay alive through the next forward.",
-            "Call optimizer.zero_grad() right after the update: in a LightningModule, override optimizer_step "
-            "and do it after super().optimizer_step(...).",
-        )
+def remedies(job: Job) -> Iterator[Remedy]:
+    cause = "The previous step's gradients stay alive through the next forward."
+    advice = (
+        "Call optimizer.zero_grad() right after the update: in a LightningModule, override optimizer_step "
+        "and do it after super().optimizer_step(...)."
+    )
+    yield Remedy("stale_gradients", "", cause, advice, _freed_early)
 
 
-def _freed_early(batch: TracedBatch, view: TableView) -> Lifetimes:
+def _freed_early(batch: TracedBatch, view: TableView) -> Blocks:
     inherited = (view.blocks.category == GRADIENTS) & (view.blocks.allocated_at == 0)
+    untrained = batch.capture.setup.untrained_layers  # the optimizer does not drop their gradients
+    inherited &= in_layers(view, lambda layer: not any(is_within(layer, outer) for outer in untrained))
     if batch.trace.position.stage != TRAIN:
-        return view.blocks.lifetimes(~inherited)
+        return view.blocks.select(~inherited)
     # Those that live on into backward are being accumulated.
     backward = np.flatnonzero(view.phase_at == IN_BACKWARD)
-    return view.blocks.lifetimes(
+    return view.blocks.select(
         ~(inherited & (view.blocks.freed_at <= (backward[0] if len(backward) else view.event_count - 1)))
     )

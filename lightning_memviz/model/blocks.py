@@ -4,6 +4,7 @@ Time is counted in events. Event 0 is the start of the batch, and each allocatio
 A block is held after each event ``e`` with ``allocated_at <= e < freed_at``.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -131,6 +132,10 @@ class Description(NamedTuple):
     dtype: str = ""
     source: str = ""  # path:line
     code: str = ""  # the text of that line
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d{1,18}", self.shape)))
 
 
 @dataclass(eq=False)

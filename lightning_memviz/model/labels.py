@@ -31,3 +31,5 @@ WORKSPACE = "cuBLAS workspace"
 # Codes of findings that other code looks for:
 NOT_MEASURED = "not_measured"
 OOM = "oom"
+LEAK, HOST_GROWTH = "leak", "host_growth"
+ALARMS = (OOM, LEAK, HOST_GROWTH)

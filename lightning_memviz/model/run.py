@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class Sample(NamedTuple):
     max_allocated_bytes: int | None
     device_used_bytes: int | None
     host_rss_bytes: int
-    worker_bytes: int
+    worker_bytes: int | None  # None if they were not read at this sample
 
 
 class CounterPeak(NamedTuple):
@@ -72,6 +73,27 @@ class Point(NamedTuple):
     label: str
     step: int
     lines: list[str]
+
+
+class KeptView(NamedTuple):
+    """An attribute whose tensors view only a small part of their storages."""
+
+    layer: str
+    tensor: str
+    viewed_bytes: int
+    storage_bytes: int
+
+
+class Growth(NamedTuple):
+    """The bytes of a holder that a finding names, at each scan."""
+
+    location: str
+    scans: Sequence["ScannedSize"]
+
+
+class ScannedSize(NamedTuple):
+    batch: int  # batches of any stage finished so far
+    bytes: int
 
 
 class Plan(NamedTuple):
@@ -102,6 +124,11 @@ class Setup:
     bucket_elements: int = 0
     trained_elements: int = 0
     plan: Plan | None = None
+    precision: str = ""
+    untrained_layers: Sequence[str] = ()  # they compute gradients, and no optimizer has their weights
+    layers_off_the_gradients_path: Sequence[str] = ()  # those within them that no trained weight's gradient passes
+    idle_checkpointing: Sequence[str] = ()  # layers that have it switched on, and were in eval mode during training
+    kept_views: Sequence[KeptView] = ()
 
 
 @dataclass
@@ -120,6 +147,7 @@ class Capture:
     findings: list[Finding] = field(default_factory=list)  # those that only the live run could make
     points: list[Point] = field(default_factory=list)
     counter_peak: CounterPeak | None = None
+    growth: Sequence[Growth] = ()
 
     @classmethod
     def new(cls, rank: int, world_size: int) -> "Capture":

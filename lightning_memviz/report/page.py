@@ -14,7 +14,7 @@ from lightning_memviz import __version__
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import CATEGORIES, NOT_MEASURED, OOM
+from lightning_memviz.model.labels import ALARMS, CATEGORIES, NOT_MEASURED, OOM
 from lightning_memviz.model.run import Finding
 from lightning_memviz.model.units import format_size, layer_label, printable
 from lightning_memviz.report import charts, text, verdicts
@@ -27,6 +27,14 @@ _TITLES = {
     OOM: "Out of memory",
     "leak": "A leak",
     "host_growth": "Host memory is growing",
+    "pile_up": "Tensors pile up within an epoch",
+    "garbage": "Garbage awaits collection",
+    "leftover": "Left over from before the run",
+    "unused_gradients": "Freeze what is not trained",
+    "repeated_casts": "Cast the weights once",
+    "kept_view": "A view keeps a larger tensor",
+    "attention_matrices": "Use fused attention",
+    "large_logits": "Compute the loss in chunks",
     "stale_gradients": "Free the gradients sooner",
     "optimizer_temporaries": "Fuse the optimizer",
     "activations_dominate": "Checkpoint activations",
@@ -37,7 +45,6 @@ _TITLES = {
     "rank_imbalance": "One rank needs more",
     NOT_MEASURED: "Not measured",
 }
-_ALARMS = (OOM, "leak", "host_growth")
 
 
 def report_page(job: Job, findings: Sequence[Finding]) -> str:
@@ -115,7 +122,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters.update(size=format_size, printable=printable, layer=layer_label)
     colours = {entry.name: entry.colour for entry in LEGEND}
-    environment.globals.update(version=__version__, titles=_TITLES, alarms=_ALARMS, colours=colours)
+    environment.globals.update(version=__version__, titles=_TITLES, alarms=ALARMS, colours=colours)
     return environment
 
 

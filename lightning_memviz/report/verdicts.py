@@ -1,9 +1,10 @@
-"""The text of ``compare``, ``forecast`` and ``check``."""
+"""The text of ``compare``, ``forecast``, ``check`` and a budget."""
 
 from collections.abc import Sequence
 
 from lightning_memviz.analysis.comparison import Comparison, Difference
 from lightning_memviz.analysis.forecast import Forecast
+from lightning_memviz.findings.budget import Budget
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import NOT_MEASURED
 from lightning_memviz.model.units import format_size, layer_label, printable
@@ -55,6 +56,31 @@ def forecast(predicted: Forecast, sizes: Sequence[int], budget: int | None, larg
         spread = f"  ({format_size(low)} to {format_size(high)})" if low != high else ""
         lines.append(f"  batch {size:>6}  {format_size(predicted.peak_bytes(size)):>11}{spread}")
     return "\n".join(lines + predicted.notes)
+
+
+def budget(job: Job, way: Budget) -> str:
+    goal, peak = format_size(way.budget_bytes), format_size(way.peak_bytes)
+    lines = [f"To go from {peak} to {goal}. Each peak is with the changes before it, found by replay:"]
+    if not way.steps:
+        lines = [f"The peak of {peak} is within the budget of {goal}."] if way.is_reached else []
+    for number, step in enumerate(way.steps, 1):
+        where = f" in {step.location}" if step.location else ""
+        lines.append(
+            f"  {number}. {format_size(step.peak_bytes):>10}  {printable(f'{step.code}{where}: {step.advice}')}"
+        )
+    if not way.is_reached:
+        lines.append(
+            f"No change that can be replayed reaches {goal}: the floor is {format_size(way.floor_bytes)}. "
+            f"Weights, gradients and the optimizer's state alone take {format_size(way.state_bytes)}."
+        )
+    if way.estimates:
+        lines.append("Each of these would lower it further. They are estimates, from arithmetic alone:")
+    for advice, size in way.estimates:
+        enough = " That would be enough." if size <= way.budget_bytes else ""
+        lines.append(f"  about {format_size(size):>10}  {advice}{enough}")
+    if job.peak_bytes and job.peak_bytes > way.peak_bytes:
+        lines.append(f"That is for the steady, traced batches. The run's peak was {format_size(job.peak_bytes)}.")
+    return "\n".join(lines)
 
 
 def check(job: Job, peak: int, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:

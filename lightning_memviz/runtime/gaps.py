@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from lightning_memviz.capture.tracer import Tracer
 from lightning_memviz.model.job import TracedBatch
 from lightning_memviz.model.labels import HOST, OTHER
-from lightning_memviz.model.units import MIB, layer_label
+from lightning_memviz.model.units import MIB, format_names, layer_label
 from lightning_memviz.model.view import TableView
-
-_NAMED = 3
 
 
 def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[tuple[str, str]]:
@@ -31,11 +29,10 @@ def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[tuple[str, str]]:
     if not tracer.not_recorded and tracer.calls.missed_lines:
         yield "", "Totals are measured, but some tensors have no source line: the batch ran too many lines of Python."
     if not tracer.not_recorded and (compiled := tracer.regions_not_split):
-        names = ", ".join(map(layer_label, compiled[:_NAMED]))
-        more = f" and {len(compiled) - _NAMED} more" if len(compiled) > _NAMED else ""
+        names = format_names([layer_label(each) for each in compiled])
         yield (
             compiled[0],
-            f"Totals are measured, but activations are not split by layer in compiled code: {names}{more}.",
+            f"Totals are measured, but activations are not split by layer in compiled code: {names}.",
         )
     for layer in scanner.layers.replicated:
         yield layer, "What DataParallel's replica threads allocate is not measured by layer."
@@ -46,7 +43,7 @@ def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[tuple[str, str]]:
             f"{name} is not a known strategy: its own shards and buffers are in `other`, or on the CPU not measured.",
         )
     if table.device == HOST and table.measured and batch.trace.complete:
-        if scanner.unfinished:
+        if scanner.walked.unfinished:
             yield "", "The scan for retained tensors ran out of time, so the host's totals may be too low."
         view = TableView(table)
         if view.by_category(view.event_count - 1)[OTHER] > max(MIB, batch.held // 100):

@@ -25,7 +25,7 @@ class Monitor:
             reserved_bytes=on_device.reserved,
             max_allocated_bytes=on_device.max_allocated,
             device_used_bytes=on_device.used,
-            host_rss_bytes=self._host.own() + workers,
+            host_rss_bytes=self._host.own() + self._host.last_workers,
             worker_bytes=workers,
         )
         self._capture.history.append(sample)

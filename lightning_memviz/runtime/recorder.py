@@ -94,11 +94,13 @@ class Recorder:
     @_guarded
     def epoch_start(self, adapter: TrainingAdapter) -> None:
         self._batches.settle(adapter)
+        self._leaks.at_epoch_edge(adapter)
         self._schedule.has_updated(adapter.update_counter())  # a resume may have changed the weights since
 
     @_guarded
     def batch_start(self, adapter: TrainingAdapter, stage: str, batch: Any, batch_idx: int | None = None) -> None:
         self._forget_caught_errors()
+        self._leaks.before_batch(adapter, stage, batch)
         self._batches.start(adapter, stage, batch, batch_idx)
 
     @property
@@ -124,15 +126,17 @@ class Recorder:
     @_guarded
     def epoch_end_hooks(self, adapter: TrainingAdapter, stage: str) -> None:
         """The user's hooks for the end of an epoch are about to run."""
+        self._leaks.at_epoch_end(adapter, stage)
+        self._archive.save_state()
         self._batches.epoch_ends(adapter, stage, "hook")
 
     @_guarded
-    def epoch_edge(self, adapter: TrainingAdapter, ended_stage: str | None) -> None:
-        """An epoch of that stage has ended. With None, an evaluation begins or training ends."""
-        if not ended_stage:
+    def epoch_edge(self, adapter: TrainingAdapter, *, hooks_may_follow: bool = False) -> None:
+        """An evaluation begins or has ended, or training has ended."""
+        if not hooks_may_follow:
             self._batches.settle(adapter)
         if self._schedule.batches:
-            self._leaks.at_epoch_edge(adapter, ended_stage)
+            self._leaks.at_epoch_edge(adapter)
             self._archive.save_state()
 
     @_guarded
@@ -150,7 +154,7 @@ class Recorder:
         has_news = self._schedule.batches.total() > self._batches_at_start or self._capture.points
         self._capture.finished = True
         if has_news or self._capture.world_size > 1:  # other ranks may have had batches
-            self._leaks.scan(adapter)
+            self._leaks.at_the_end(adapter)
             self._publish(adapter, Occasion.END)
         self._stop()
 
@@ -160,7 +164,7 @@ class Recorder:
         self._batches.drop()
         self._batches.settle(adapter)
         if ran_out:
-            self._leaks.scan(adapter)
+            self._leaks.at_the_end(adapter)
         self._capture.finished = True
         if ran_out or self._schedule.batches:
             self._publish(adapter, Occasion.FAILURE)
@@ -187,7 +191,9 @@ class Recorder:
         if not (stage := self._batches.end(adapter, batch, results, batch_idx)):
             return None
         count = schedule.batches[stage]
-        self._leaks.after_batch(adapter, count)
+        self._leaks.after_batch(adapter, stage, batch_idx, [batch, results])
+        if wanted := self._leaks.take_stage_to_trace():
+            schedule.ask_for_trace(wanted)
         self._archive.save_state()
 
         every = self._options.log_every_n_steps or adapter.log_every_n_steps or DEFAULT_LOG_EVERY_N_STEPS

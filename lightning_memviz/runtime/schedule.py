@@ -40,6 +40,7 @@ class Schedule:
         self._untraced: dict[str, list[BatchShapes]] = {}  # the latest that were larger, by stage
         self._repeat_shapes: tuple[str, BatchShapes] | None = None
         self._repeat_index: tuple[str, int | None] | None = None
+        self._stage_asked_for: str | None = None
         self._started, self._extra_seconds = time.monotonic(), 0.0
 
     @property
@@ -49,6 +50,9 @@ class Schedule:
     def decide(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> Decision | None:
         """None for a batch that is not traced."""
         decision = self._as_asked(stage, adapter)
+        if stage == self._stage_asked_for:
+            self._stage_asked_for = None
+            return Decision.EXTRA
         if decision is not Decision.TRACE and self._may_set_a_new_peak(stage, batch_idx, shapes, adapter):
             return Decision.EXTRA
         return decision
@@ -66,6 +70,10 @@ class Schedule:
     def expect_repeat(self, stage: str, batch_idx: int | None, shapes: BatchShapes) -> None:
         """An untraced batch set a new peak. Trace the next with its shapes, and the next with its index."""
         self._repeat_shapes, self._repeat_index = (stage, shapes), (stage, batch_idx)
+
+    def ask_for_trace(self, stage: str) -> None:
+        """Of the next batch of that stage."""
+        self._stage_asked_for = stage
 
     def larger_untraced(self) -> dict[str, BatchShapes]:
         """By stage, the largest batch that exceeds all that were traced."""

@@ -4,6 +4,7 @@ from lightning_memviz.capture.sources.base import Unsupported
 from lightning_memviz.capture.tracer import Tracer
 from lightning_memviz.model.events import Recording
 from lightning_memviz.model.job import TracedBatch, worst_of
+from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.retention import trace_to_drop
 from lightning_memviz.model.run import Capture, Position, Trace
 from lightning_memviz.replay import replay
@@ -40,6 +41,8 @@ class Traces:
         capture.traces.append(trace)
         self.points.refine(trace)
         tracer.scanner.describe(capture.setup)
+        if trace.position.stage == TRAIN and trace.complete:
+            tracer.facts.describe(capture.setup)
         self.worst = worst_of(filter(None, (self.worst, main)))
         for location, message in gaps(tracer, main):
             capture.note_gap(location, message)

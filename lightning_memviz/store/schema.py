@@ -6,7 +6,20 @@ The keys belong to the file. An attribute can be renamed freely, but a change to
 import numpy as np
 
 from lightning_memviz.model.blocks import Blocks, BlockTable, Column, Descriptions, PhaseSegments, ReservedSteps
-from lightning_memviz.model.run import Capture, CounterPeak, Finding, Plan, Point, Position, Sample, Setup, Trace
+from lightning_memviz.model.run import (
+    Capture,
+    CounterPeak,
+    Finding,
+    Growth,
+    KeptView,
+    Plan,
+    Point,
+    Position,
+    Sample,
+    ScannedSize,
+    Setup,
+    Trace,
+)
 from lightning_memviz.store.fields import (
     FLAG,
     INTEGER,
@@ -98,7 +111,7 @@ _HISTORY = Rows(
     max_allocated_bytes=_OPTIONAL_INTEGER,
     device_used_bytes=_OPTIONAL_INTEGER,
     host_rss_bytes=INTEGER,
-    worker_bytes=INTEGER,
+    worker_bytes=_OPTIONAL_INTEGER,
 )
 _FINDING = Record(
     Finding,
@@ -132,7 +145,16 @@ _SETUP = Record(
     bucket_elements=("bucket_elements", INTEGER),
     trained_elements=("trained_elements", INTEGER),
     plan=("plan", Optional(_PLAN)),
+    precision=("precision", Optional(TEXT, "")),
+    untrained_layers=("untrained_layers", Optional(_TEXTS, ())),
+    layers_off_the_gradients_path=("layers_off_the_gradients_path", Optional(_TEXTS, ())),
+    idle_checkpointing=("idle_checkpointing", Optional(_TEXTS, ())),
+    kept_views=(
+        "kept_views",
+        Optional(Rows(KeptView, layer=TEXT, tensor=TEXT, viewed_bytes=INTEGER, storage_bytes=INTEGER), ()),
+    ),
 )
+_GROWTH = Record(Growth, location=("location", TEXT), scans=("scans", Rows(ScannedSize, batch=INTEGER, bytes=INTEGER)))
 CAPTURE = Record(
     Capture,
     run_id=("run_id", TEXT),
@@ -147,4 +169,5 @@ CAPTURE = Record(
     findings=("findings", ListOf(_FINDING)),
     points=("points", ListOf(_POINT)),
     counter_peak=("counter_peak", OrNull(Record(CounterPeak, bytes=("size", INTEGER), when=("when", TEXT)))),
+    growth=("growth", Optional(ListOf(_GROWTH), ())),
 )

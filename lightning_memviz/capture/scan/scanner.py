@@ -11,14 +11,16 @@ from torch.optim import Optimizer
 from lightning_memviz.capture import counters, strategies
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.layers import Layers
+from lightning_memviz.capture.scan.hooks import kept_by_hooks
 from lightning_memviz.capture.scan.result import FreedStorages, ScanResult
-from lightning_memviz.capture.scan.walker import AttributePath, Walker, has_objects, node_of
+from lightning_memviz.capture.scan.views import Views
+from lightning_memviz.capture.scan.walker import AttributePath, Walked, Walker, has_objects, node_of
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.torch_private.modules import own_buffers, own_parameters
 from lightning_memviz.capture.torch_private.tensors import is_fake, is_view, without_overrides
 from lightning_memviz.model.events import RESULT, Storages
 from lightning_memviz.model.labels import BUFFERS, GRADIENTS, HOST, INPUTS, OPTIMIZER, PARAMETERS, RETAINED
-from lightning_memviz.model.run import Setup
+from lightning_memviz.model.run import KeptView, Setup
 
 
 class _NamedParameter(NamedTuple):
@@ -27,6 +29,7 @@ class _NamedParameter(NamedTuple):
     name: str
 
 
+_MAX_VIEWS = 8
 Named = dict[int, _NamedParameter]  # by id
 OnKept = Callable[[AttributePath, Tensor, int, bool], None]
 
@@ -38,7 +41,9 @@ class TensorScanner:
         self.adapter = adapter
         self.layers = Layers(adapter.model())
         self.strategies = strategies.detect(self.layers)
-        self.unfinished: list[AttributePath] = []  # where the last scan ran out of time
+        # Of the last complete scan:
+        self.walked = Walked()
+        self.kept_views: dict[AttributePath, KeptView] = {}
 
     @property
     def has_fake_parameters(self) -> bool:
@@ -83,10 +88,19 @@ class TensorScanner:
             _claim_all(result, arguments, INPUTS)
             return result.finish()
 
+    def in_flight(self, values: Any) -> Storages:
+        """A batch and its results."""
+        result = ScanResult()
+        with without_overrides():
+            _claim_all(result, values, RESULT)
+            return result.finish()
+
     def describe(self, setup: Setup) -> None:
         adapter, optimizers = self.adapter, list(self._optimizers())
         setup.model, setup.strategy, setup.torch_version = adapter.name, adapter.strategy_name(), str(torch.__version__)
-        setup.device = str(adapter.device)
+        setup.device, setup.precision = str(adapter.device), adapter.precision()
+        views = {(each.layer, each.tensor): each for each in (*setup.kept_views, *self.kept_views.values())}
+        setup.kept_views = sorted(views.values(), key=lambda each: -each.storage_bytes)[:_MAX_VIEWS]
         setup.capacity_bytes = setup.capacity_bytes or counters.capacity(adapter.device)
         if setup.optimizers and not adapter.optimizers():  # a test after a fit leaves the fit's description
             return
@@ -171,6 +185,10 @@ class TensorScanner:
         # Most modules have no attribute that could hold a tensor.
         modules = self.layers.modules
         roots = [(self._path_of(layer), module) for layer, module in modules if has_objects(module)]
+        for layer, module in modules:
+            graphs = [(name, each) for name, each in own_buffers(module).items() if each is not None and node_of(each)]
+            for name, value in (*graphs, *kept_by_hooks(module)):
+                roots.append((AttributePath(self._path_of(layer), name, module), value))
         for parameter, layer, name in plain.values():  # such as Megatron's main_grad
             for key, value in vars(parameter).items() if type(parameter) is Parameter else ():
                 roots.append(
@@ -186,7 +204,10 @@ class TensorScanner:
             if key not in ("state", "param_groups")
         ]
         optimizer_names = {path.root for path, _ in of_optimizers}
+        named = {id(root.value) for root in outside}  # a hook may be a method of one of these
+        roots = [(path, value) for path, value in roots if id(value) not in named or path.layer is not None]
         roots += [(AttributePath(None, root.name), root.value) for root in outside]
+        views = Views()
         loaders = {root.name for root in outside if root.framework or root.variable}
         variables = {root.name for root in outside if root.variable and in_step}
 
@@ -200,6 +221,8 @@ class TensorScanner:
             size = result.claim(
                 tensor, layer, OPTIMIZER if path.root in optimizer_names else RETAINED, name, whole=True
             )
+            if not in_graph and (path.root not in loaders or path.root.endswith("_loop")):
+                views.add(path, tensor, size)
             if not in_graph and tensor.requires_grad and _is_leaf(tensor) and tensor.grad is not None:
                 size += result.claim(tensor.grad, layer, RETAINED, name, whole=True)
             if size and on_kept:
@@ -208,7 +231,7 @@ class TensorScanner:
         walker = Walker(visit, skip=[*optimizers, *self.adapter.excluded()])
         walker.walk(roots, (module for _, module in modules))
         walker.walk(of_optimizers)
-        self.unfinished = walker.unfinished
+        self.walked, self.kept_views = walker.walked, views.small_ones()
 
     def _path_of(self, layer: str) -> AttributePath:
         return AttributePath(None, f"{self.adapter.name}.{layer}" if layer else self.adapter.name, layer=layer)

@@ -7,14 +7,16 @@ import itertools
 import json
 import time
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_memviz.capture.class_cache import cache_by_class
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
+from lightning_memviz.capture.scan.containers import ContainerWalk, items_without_tensors
 from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, saved_by
 from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
 
@@ -24,6 +26,7 @@ _MAX_DEPTH = 24
 _MAX_NAMED_KEYS = 32  # a larger dict has one path, like a list
 _LARGE = 1000
 _PROBE = 16
+_STEPS_A_TURN = 4000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _CONTAINERS = frozenset({dict, *_SEQUENCES})  # these very types, whose truth is no code of the user's
@@ -76,6 +79,14 @@ class AttributePath:
         return "".join(reversed(steps)).removeprefix(".")
 
 
+@dataclass
+class Walked:
+    nodes: Counter[AttributePath] = field(default_factory=Counter)  # of autograd graphs
+    long_graphs: list[AttributePath] = field(default_factory=list)  # too long to visit
+    unfinished: list[AttributePath] = field(default_factory=list)  # where time ran out
+    partial: list[ContainerWalk] = field(default_factory=list)  # the containers among those
+
+
 class _OutOfTime(Exception):
     pass
 
@@ -92,11 +103,11 @@ class Walker:
         self._deadline = time.perf_counter() + MAX_SECONDS
         self._steps = self._found = 0
         self._classes: dict[int, Any] = {}  # by id
-        self._large: deque[tuple[Iterable[Any], AttributePath, int]] = deque()
-        self.unfinished: list[AttributePath] = []
+        self._paused: deque[ContainerWalk] = deque()
+        self.walked = Walked()
 
     def walk(self, roots: Iterable[tuple[AttributePath, Any]], modules_of_model: Iterable[Any] = ()) -> None:
-        """Each root is reached only under its own name. Large containers come last, so as to starve nothing else."""
+        """Each root is reached only under its own name. Large containers come last, and take turns."""
         fresh = []
         modules = {id(each): each for each in modules_of_model}
         for path, value in roots:
@@ -106,19 +117,36 @@ class Walker:
         self._seen.update(modules)
         for path, value in fresh:
             self._until_deadline(path, self._enter, value, path, 0)
-        while self._large:
-            items, path, depth = self._large.popleft()
-            self._until_deadline(path, self._each, items, path, depth)
+        while self._paused:
+            walk = self._paused.popleft()
+            if not self._until_deadline(walk.path, self._take_turn, walk):
+                self.walked.partial.append(walk)
+            walk.remember()
 
-    def _until_deadline(self, path: AttributePath, function: Callable[..., None], *args: Any) -> None:
+    def _until_deadline(self, path: AttributePath, function: Callable[..., None], *args: Any) -> bool:
         try:
             function(*args)
-        except _OutOfTime:
-            self.unfinished.append(path)
-        except RuntimeError as error:
-            if "during iteration" not in str(error):  # another thread changed a container
+        except (_OutOfTime, RuntimeError) as error:
+            if type(error) is not _OutOfTime and "during iteration" not in str(error):  # by another thread
                 raise
-            self.unfinished.append(path)
+            self.walked.unfinished.append(path)
+            return False
+        return True
+
+    def _take_turn(self, walk: ContainerWalk) -> None:
+        found, last_step = self._found, self._steps + _STEPS_A_TURN
+        for item in walk.items:
+            self._tick()
+            paused = len(self._paused)
+            is_known = id(item) in self._seen  # its tensors would not be found again
+            if type(item) not in _ATOMS:
+                self._follow(item, walk.path, walk.depth)
+            is_empty = self._found == found and len(self._paused) == paused and not is_known
+            walk.empty_items += walk.empty_items == walk.position and is_empty
+            walk.position += 1
+            if self._steps > last_step:
+                self._paused.append(walk)
+                return
 
     def _tick(self) -> None:
         self._steps += 1
@@ -152,7 +180,7 @@ class Walker:
             self._mapping(value, path, depth)
         elif base in _SEQUENCES and base.__len__(value):
             bounded = base is deque and deque.maxlen.__get__(value) is not None
-            self._collection(base.__len__(value), _iterator_of(base, value), path, depth, bounded=bounded)
+            self._collection(id(value), base.__len__(value), _iterator_of(base, value), path, depth, bounded=bounded)
         if dict_slot is not None and issubclass(type(state := _read(dict_slot, value)), dict):
             self._attributes(value, state, path, depth, is_module=base is nn.Module)
         if slots:
@@ -180,28 +208,47 @@ class Walker:
                 if type(item) not in _ATOMS:
                     self._follow(item, AttributePath(path, key), depth)
         elif size:
-            self._collection(size, _iterator_of(type({}.values()), dict.values(value)), path, depth, bounded=False)
+            self._collection(
+                id(value), size, _iterator_of(type({}.values()), dict.values(value)), path, depth, bounded=False
+            )
 
     def _collection(
-        self, size: int, iterate: Callable[[bool], Iterator[Any]], path: AttributePath, depth: int, *, bounded: bool
+        self,
+        key: int,
+        size: int,
+        iterate: Callable[[bool], Iterator[Any]],
+        path: AttributePath,
+        depth: int,
+        *,
+        bounded: bool,
     ) -> None:
-        if not path.closed:
+        if not (is_nested := path.closed):
             path = AttributePath(path.parent, path.key, path.owner, path.layer)
             path.closed = True
             path.bounded |= bounded
-        if size <= _LARGE:
+        if size <= _PROBE and is_nested:
             self._each(iterate(False), path, depth)
             return
-        # A dataset of a million strings must cost nothing: go on only if there is a tensor near either end.
         found = self._found
-        for backwards in (False, True):
-            self._each(itertools.islice(iterate(backwards), _PROBE), path, depth)
-        if self._found > found:
-            self._large.append((iterate(False), path, depth))
+        if size > _LARGE:
+            # A dataset of a million strings must cost nothing: go on only if there is a tensor near either end.
+            for backwards in (False, True):
+                self._each(itertools.islice(iterate(backwards), _PROBE), path, depth)
+            if self._found > found:
+                self._paused.append(ContainerWalk(key, size, iterate(False), path, depth))
+            return
+        # The last item is always looked at, since a list that is trimmed keeps its length.
+        start = min(items_without_tensors(key, path, size), size - 1)
+        self._take_turn(
+            ContainerWalk(key, size, itertools.islice(iterate(False), start, None), path, depth, start, start)
+        )
 
     def _graph(self, tensor: Tensor, path: AttributePath) -> None:
         pending, visited = [node_of(tensor)], 0
+        if pending[0] is None:
+            return
         if _endless_graphs and str(path) in _endless_graphs:
+            self.walked.long_graphs.append(path)
             return
         while pending:
             node = pending.pop()
@@ -209,7 +256,9 @@ class Walker:
                 continue
             self._tick()
             self._seen[id(node)] = node
+            self.walked.nodes[path] += 1
             if (visited := visited + 1) > MAX_VISITED_NODES // 2:
+                self.walked.long_graphs.append(path)
                 _endless_graphs.update(filter(None, [str(path)]))
                 return
             saved = saved_by(node)

@@ -23,6 +23,13 @@ def own_buffers(module: nn.Module) -> Any:
     return module._buffers
 
 
+def hooks_of(module: nn.Module) -> list[tuple[str, Any]]:
+    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks):
+        return []
+    kinds = ("forward_hook", "forward_pre_hook", "backward_hook")
+    return [(kind, hook) for kind in kinds for hook in list(vars(module)[f"_{kind}s"].values())]
+
+
 def module_contents(state: Any) -> list[Any]:
     """The parameters, buffers and children in a module's ``__dict__``."""
     found = (state.get(name) for name in ("_parameters", "_buffers", "_modules"))

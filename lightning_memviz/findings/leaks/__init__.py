@@ -1,5 +1,5 @@
-"""The `leak` and `host_growth` findings, which only the live run can make.
+"""The findings about memory that is held or growing, which only the live run can make.
 
-`detector` chooses when to scan, `holders` adds up the bytes under each attribute, `clearing` tells whether an
-attribute looks as if it gets emptied, and `growth` judges the series of scans.
+`detector` chooses when to scan. `holders` adds up the bytes under each attribute, and `hidden` those that no attribute
+leads to. `scans` keeps the series, and each other file judges it for one finding.
 """

@@ -1,17 +1,25 @@
-"""Chooses when to scan for growth, so that the scans take a small share of the run."""
+"""Chooses when to scan for growth and when to search further, so that both take a small share of the run."""
 
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from lightning_memviz.capture import counters
 from lightning_memviz.capture.adapter import TrainingAdapter
-from lightning_memviz.findings.leaks.growth import Growth, Observation
-from lightning_memviz.findings.leaks.holders import find_holders
-from lightning_memviz.model.labels import HOST, SANITY_CHECK
+from lightning_memviz.capture.scan.scanner import TensorScanner
+from lightning_memviz.capture.shapes import BatchShapes
+from lightning_memviz.findings.leaks import leak
+from lightning_memviz.findings.leaks.hidden import find_buffers, find_hidden
+from lightning_memviz.findings.leaks.holders import bytes_on, find_holders
+from lightning_memviz.findings.leaks.host_growth import SETTLED_AFTER
+from lightning_memviz.findings.leaks.scans import Scan
+from lightning_memviz.findings.leaks.verdicts import MIN_HELD_BYTES, Verdicts
+from lightning_memviz.model.events import Storages
+from lightning_memviz.model.labels import ALARMS, HOST, SANITY_CHECK
 from lightning_memviz.model.run import Capture, Finding
-from lightning_memviz.model.units import MIB
-from lightning_memviz.model.view import TableView
+from lightning_memviz.model.units import KIB, MIB
 
 SCAN_EVERY = 12  # a scan is considered after this many batches
 EARLY_BATCHES = (12, 24, 48, 72, 96)  # after these batches of each stage, a scan is never put off
@@ -20,7 +28,9 @@ TIME_SHARE = 0.001  # of the run, for later scans
 TIME_SHARE_WHILE_GROWING = 0.03
 GROWING_BYTES = 4 * MIB
 GROWTH_CHECK_SECONDS = 0.25  # between two checks of whether memory is growing
-_CODES = ("leak", "host_growth")
+AWAITED_BATCHES = 1000  # a verdict waits for the end of an epoch that is no further away
+_LEFT_BY_A_BATCH = 64 * KIB
+_SEARCH_AGAIN = 8 * MIB  # of growth that no scan explains. It rises with each search that finds no growing holder.
 
 
 class LeakDetector:
@@ -28,38 +38,77 @@ class LeakDetector:
 
     Args:
         batches: The run's count of finished batches, by stage.
-        on_new: Gets each finding the first time that it is made.
+        on_new: Gets each alarm the first time that it is raised.
     """
 
     def __init__(self, capture: Capture, batches: Counter[str], on_new: Callable[[Finding], None]) -> None:
         self._capture, self._batches, self._on_new = capture, batches, on_new
         self._host = counters.HostCounters()
-        self._growth = Growth(capture.rank)
+        self._verdicts = Verdicts(capture)
+        self._scans = self._verdicts.near.all
         self._reported: set[tuple[str, str]] = set()
-        self._epoch_edges = 0
-        self._last_scanned_batch = self._last_seen_trace = -1
+        self._epoch_starts: dict[str, Scan] = {}  # by stage, if there was a scan at the start of its running epoch
+        self._item_sizes: dict[str, float] = {}
+        self._awaited: set[str] = set()
+        self._epoch_edges = self._batch_elements = self._most_in_use = 0
+        self._hooks_have_run = self._awaits_a_trace = False
         self._last_scan_time = self._scan_seconds = self._last_check_time = 0.0
-        self._most_in_use = self._host_peak = 0
+        self._searched_at: tuple[int, int] | None = None  # the unexplained bytes on the host and on the device
+        self._search_again = _SEARCH_AGAIN
 
-    def after_batch(self, adapter: TrainingAdapter, count: int) -> None:
-        """Call it after every batch, with the number of batches that its stage has had."""
+    def take_stage_to_trace(self) -> str | None:
+        stage, self._verdicts.stage_to_trace = self._verdicts.stage_to_trace, None
+        self._awaits_a_trace |= stage is not None
+        return stage
+
+    def before_batch(self, adapter: TrainingAdapter, stage: str, batch: Any) -> None:
+        if not self._scans:
+            self._observe(adapter, batch)
+        if (stage := _merged(stage)) not in self._epoch_starts:
+            self._epoch_starts[stage] = self._scans[-1]
+
+    def after_batch(self, adapter: TrainingAdapter, stage: str, batch_idx: int | None, in_flight: Any) -> None:
+        """``in_flight`` is the batch and the step's results."""
+        count = self._batches[stage]
         if not count % SCAN_EVERY and (count in EARLY_BATCHES or self._can_afford_a_scan(adapter)):
-            self.scan(adapter)
+            self._observe(adapter, in_flight)
+            left = None if batch_idx is None else adapter.batches_left(batch_idx, has_ended=True)
+            self._judge(adapter, _merged(stage), left)
+        elif self._awaits_a_trace or self._batches.total() == 1:  # a leftover counts by its share of the first peak
+            self._awaits_a_trace = False
+            self._update(adapter)
 
-    def at_epoch_edge(self, adapter: TrainingAdapter, ended_stage: str | None) -> None:
-        if self._last_scanned_batch != self._batches.total():
-            self._epoch_edges += 1
+    def at_epoch_end(self, adapter: TrainingAdapter, stage: str) -> None:
+        """Before the user's hooks, which may empty what has piled up."""
+        if self._scans and self._observe_at_edge(adapter):
+            self._scans[-1].ends |= {stage} - {SANITY_CHECK}
+            self._judge(adapter, _merged(stage), 0)
+            self._hooks_have_run = self._verdicts.has_piles
+        self._epoch_starts.pop(_merged(stage), None)
+
+    def at_epoch_edge(self, adapter: TrainingAdapter) -> None:
+        """Before an epoch, or after the hooks at its end."""
+        if self._scans and self._is_stale and self._observe_at_edge(adapter):
+            self._update(adapter)
+
+    def at_the_end(self, adapter: TrainingAdapter) -> None:
+        if self._scans:
+            self._awaited.clear()
+            if self._is_stale:
+                self._observe(adapter)
+            self._update(adapter)
+
+    @property
+    def _is_stale(self) -> bool:
+        return self._hooks_have_run or self._scans[-1].count != self._batches.total()
+
+    def _observe_at_edge(self, adapter: TrainingAdapter) -> bool:
+        if self._is_stale:
+            self._epoch_edges += not self._hooks_have_run
             if self._epoch_edges > EARLY_EPOCH_EDGES and not self._can_afford_a_scan(adapter):
-                return
+                return False
             self._observe(adapter)
-        if ended_stage:
-            self._growth.end_epoch(_merged(ended_stage))
-            self._update_findings()
-
-    def scan(self, adapter: TrainingAdapter) -> None:
-        if self._last_scanned_batch != self._batches.total():
-            self._observe(adapter)
-            self._update_findings()
+        return True
 
     def _can_afford_a_scan(self, adapter: TrainingAdapter) -> bool:
         now = time.perf_counter()
@@ -69,35 +118,79 @@ class LeakDetector:
         if waited * TIME_SHARE_WHILE_GROWING < self._scan_seconds or now < self._last_check_time + GROWTH_CHECK_SECONDS:
             return False
         self._last_check_time = now
-        if any(finding.code in _CODES for finding in self._capture.findings):
+        if any(finding.code in ALARMS for finding in self._capture.findings):
             return False  # the growth has its explanation
-        return self._growth.has_suspect() or self._in_use(adapter) > self._most_in_use + GROWING_BYTES
+        return leak.has_suspect(self._verdicts.near) or self._in_use(adapter) > self._most_in_use + GROWING_BYTES
 
     def _in_use(self, adapter: TrainingAdapter) -> int:
-        return self._host.own() + (counters.allocated(adapter.device) or 0)
+        return self._host.own_parts().anonymous + (counters.allocated(adapter.device) or 0)
 
-    def _observe(self, adapter: TrainingAdapter) -> None:
-        started = time.perf_counter()
-        batches: dict[str, int] = {}
+    def _observe(self, adapter: TrainingAdapter, in_flight: Any = None) -> None:
+        started, batches = time.perf_counter(), Counter[str]()
         for stage, count in self._batches.items():
-            batches[_merged(stage)] = batches.get(_merged(stage), 0) + count
-        self._growth.add(Observation(batches, set(), find_holders(adapter), self._host.own() + self._host.workers()))
-        self._last_scanned_batch = self._batches.total()
+            batches[_merged(stage)] += count
+        holdings, storages, long_graphs = find_holders(adapter, self._item_sizes)
+        known = [storages, TensorScanner(adapter).in_flight(in_flight)] if in_flight is not None else [storages]
+        self._batch_elements = BatchShapes.of(in_flight).elements or self._batch_elements
+        device = counters.read_device(adapter.device)
+        scan = Scan(
+            dict(batches),
+            holdings,
+            started,
+            self._batch_elements,
+            self._host.own_parts(),
+            self._host.parts_of_workers(),
+            bytes_on(HOST, storages),
+            device,
+            max((device.allocated or 0) - bytes_on(str(adapter.device), *known), 0),
+            long_graphs,
+        )
+        self._verdicts.near.add(scan)
+        self._search_if_needed(adapter, scan, known)
+        self._hooks_have_run = False
         self._most_in_use = max(self._most_in_use, self._in_use(adapter))
         self._last_scan_time = time.perf_counter()
         self._scan_seconds = self._last_scan_time - started
 
-    def _update_findings(self) -> None:
-        for trace in self._capture.traces:
-            if trace.index > self._last_seen_trace:
-                peaks = (int(TableView(table).totals.max()) for table in trace.tables if table.device == HOST)
-                self._host_peak, self._last_seen_trace = max([self._host_peak, *peaks]), trace.index
-        found = self._growth.findings(self._host_peak)
-        self._capture.findings = [each for each in self._capture.findings if each.code not in _CODES] + found
-        for finding in found:
-            if (finding.code, finding.location) not in self._reported:
-                self._reported.add((finding.code, finding.location))
+    def _search_if_needed(self, adapter: TrainingAdapter, scan: Scan, known: list[Storages]) -> None:
+        """At the start, and then only while memory grows that the scans do not explain."""
+        verdicts, is_first = self._verdicts, len(self._scans) == 1
+        level = scan.host.anonymous - scan.host_tensor_bytes, scan.unexplained_bytes
+        if not is_first:
+            if scan.count < SETTLED_AFTER:
+                return
+            self._searched_at = before = self._searched_at or level
+            has_grown = any(now >= then + self._search_again for now, then in zip(level, before, strict=True))
+            has_a_lead = len(verdicts.far.all) == 1 and verdicts.left_by_a_batch >= _LEFT_BY_A_BATCH
+            is_new = not verdicts.far.all or scan.count > verdicts.far.all[-1].count
+            if not is_new or not (has_grown or has_a_lead or leak.has_suspect(verdicts.far)):
+                return
+            self._searched_at = level
+        hidden = find_hidden(adapter, known, least=MIN_HELD_BYTES if is_first else 0, with_data=not is_first)
+        verdicts.add_search(hidden, scan)
+        if not is_first and not leak.has_suspect(verdicts.far):
+            self._search_again *= 8 if verdicts.has_garbage else 2
+
+    def _judge(self, adapter: TrainingAdapter, stage: str, batches_left: int | None) -> None:
+        is_near = batches_left is not None and batches_left <= AWAITED_BATCHES
+        self._awaited.discard(stage)
+        self._awaited.update([stage] if is_near and adapter.has_another_epoch(batches_left or 0) else [])
+        if stage in self._epoch_starts:
+            self._verdicts.note_piles(stage, self._epoch_starts[stage], batches_left)
+        self._update(adapter)
+
+    def _update(self, adapter: TrainingAdapter) -> None:
+        for finding in self._verdicts.update(self._awaited, partial(find_buffers, adapter)):
+            key = finding.code, finding.location
+            if key not in self._reported and self._is_urgent(finding):
+                self._reported.add(key)
                 self._on_new(finding)
+
+    def _is_urgent(self, finding: Finding) -> bool:
+        """A pile is, if it may not fit."""
+        capacity = self._capture.setup.capacity_bytes
+        is_huge = capacity is not None and 2 * (finding.bytes or 0) > capacity
+        return finding.code in (*ALARMS, "garbage") or (finding.code == "pile_up" and is_huge)
 
 
 def _merged(stage: str) -> str:

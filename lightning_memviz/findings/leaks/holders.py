@@ -1,6 +1,8 @@
-"""One scan for growth: how many bytes each attribute holds just now."""
+"""One scan for growth: what each attribute holds just now."""
 
-from collections import Counter
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,51 +10,88 @@ from torch import Tensor
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.scan.walker import AttributePath
-from lightning_memviz.findings.leaks.clearing import Clearing, clearing_of
-from lightning_memviz.model.labels import HOST
+from lightning_memviz.model.events import Storages
 
 
-class Holding(NamedTuple):
-    size: int
-    graph: int  # how much of it is kept alive by autograd graphs
-    clearing: Clearing
+@dataclass
+class Holding:
+    size: int = 0
+    tensors: int = 0
+    graph: int = 0  # how much of the size is kept alive by autograd graphs
+    nodes: int = 0  # of those graphs
+    unviewed: int = 0  # how much of the size lies outside the views that are kept
+    on_host: int = 0
+    weights: int = 0
+    oldest: weakref.ref[Tensor] | None = None  # the first tensor that was found
+    is_managed: bool = False  # by the framework, which empties it each epoch or fills it only once
+    is_estimate: bool = False  # from the part that the scan had time for
+
+    def add(self, other: "Holding") -> None:
+        for name in ("size", "tensors", "graph", "nodes", "unviewed", "on_host", "weights"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.oldest = self.oldest or other.oldest
+        self.is_managed |= other.is_managed
+        self.is_estimate |= other.is_estimate
 
 
 class Holdings(NamedTuple):
-    """The bytes of tensors under each attribute's path."""
-
     by_path: dict[str, Holding]
-    host_tensor_bytes: int
-    unfinished: list[str]  # paths under which the scan ran out of time
+    unknown: list[str]  # paths under which the scan did not get far enough to tell
 
 
-def find_holders(adapter: TrainingAdapter) -> Holdings:
-    sizes: Counter[AttributePath] = Counter()
-    in_graphs: Counter[AttributePath] = Counter()
+def find_holders(adapter: TrainingAdapter, shares: dict[str, float]) -> tuple[Holdings, Storages, list[str]]:
+    """Also gives all storages that the scan came to, and the paths whose autograd graph was too long for it.
+
+    Args:
+        shares: For each container that is too large to scan, the bytes of one item. It is kept from scan to scan, so
+            that the estimate changes only with the container's length.
+    """
+    found: dict[AttributePath, Holding] = defaultdict(Holding)
 
     def on_kept(path: AttributePath, tensor: Tensor, size: int, in_graph: bool) -> None:
-        if not path.bounded:
-            sizes[path] += size
-            in_graphs[path] += size * in_graph
+        held = found[path]
+        held.size += size
+        held.on_host += size * tensor.is_cpu
+        held.graph += size * in_graph
+        held.tensors += not in_graph
+        if not held.oldest and not in_graph:
+            held.oldest = weakref.ref(tensor)
 
     scanner = TensorScanner(adapter)
-    held = scanner.everything(on_kept=on_kept)
+    storages = scanner.everything(on_kept=on_kept)
+    walked = scanner.walked
+    for path, nodes in walked.nodes.items():
+        found[path].nodes = nodes
+    for path, view in scanner.kept_views.items():
+        found[path].unviewed = view.storage_bytes - view.viewed_bytes
+    long_graphs = list(map(str, walked.long_graphs))
+    unknown = [*long_graphs, *map(str, walked.unfinished)]
+    for walk in walked.partial:
+        if (held := found.get(walk.path)) and walk.position:
+            held.size = int(shares.setdefault(str(walk.path), held.size / walk.position) * walk.size)
+            held.tensors, held.is_estimate = walk.size, True
+            unknown = [each for each in unknown if each != str(walk.path)]
+    return Holdings(_by_name(found, adapter), unknown), storages, long_graphs
+
+
+def _by_name(found: dict[AttributePath, Holding], adapter: TrainingAdapter) -> dict[str, Holding]:
     framework = {root.name for root in adapter.roots() if root.framework}
     managed = set(map(id, adapter.reset_each_epoch()))
-
-    found: dict[str, Holding] = {}
-    for path, size in sizes.items():
-        clearing = Clearing.EACH_EPOCH if path.root in framework else Clearing.NEVER
-        for step in path.lineage():
-            if step.owner is not None:
-                by_framework = Clearing.EACH_EPOCH if id(step.owner) in managed else Clearing.NEVER
-                kind: Any = type(step.owner)
-                clearing = max(clearing, by_framework, clearing_of(kind, step.key))
+    by_name: dict[str, Holding] = defaultdict(Holding)
+    for path, held in found.items():
+        if path.bounded:
+            continue
+        held.is_managed = path.root in framework or any(
+            step.owner is not None and id(step.owner) in managed for step in path.lineage()
+        )
         # A dict may grow by its keys, so what lies under a key counts for the dict too.
         for step in path.lineage():
-            before = found.get(name := str(step), Holding(0, 0, clearing))
-            found[name] = Holding(before.size + size, before.graph + in_graphs[path], clearing)
+            by_name[str(step)].add(held)
             if step.owner is not None:
                 break
-    on_host = sum(each.size for slices in held.get(HOST, {}).values() for each in slices)
-    return Holdings(found, on_host, [str(path) for path in scanner.unfinished])
+    return dict(by_name)
+
+
+def bytes_on(device: str, *scans: Storages) -> int:
+    storages: dict[int, Any] = {address: slices for scan in scans for address, slices in scan.get(device, {}).items()}
+    return sum(each.size for slices in storages.values() for each in slices)

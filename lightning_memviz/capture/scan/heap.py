@@ -1,0 +1,76 @@
+"""Lists objects through the garbage collector, without running it or any of the user's code."""
+
+import gc
+import sys
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import chain, compress, repeat, starmap
+from operator import is_, not_, or_
+from typing import Any
+
+
+def instances_of(kinds: Sequence[type]) -> list[Any]:
+    """Of these very classes. Each instance refers to its class, and each class makes the search slower."""
+    wanted = set(map(id, kinds))
+    return [each for each in gc.get_referrers(*kinds) if id(type(each)) in wanted]
+
+
+def with_subclasses(*bases: type) -> list[type]:
+    kinds: dict[int, type] = {}
+    pending: list[Any] = list(bases)
+    while pending:
+        kind = pending.pop()
+        kinds[id(kind)] = kind
+        pending += type.__subclasses__(kind)
+    return list(kinds.values())
+
+
+def garbage(reached: Container[int]) -> dict[int, Any]:
+    """By id, the objects that only reference cycles keep alive. ``reached`` has the ids of objects that are in use.
+
+    As the collector does, it takes an object that has more references than can be seen for one that is in use.
+    """
+
+    def is_a_candidate(objects: list[Any]) -> Iterable[bool]:
+        is_tuple = map(is_, map(type, objects), repeat(tuple))
+        return map(not_, map(or_, is_tuple, map(reached.__contains__, map(id, objects))))
+
+    unreached = {id(each): each for each in _select(is_a_candidate)}
+    pending, seen_references = list(unreached), dict.fromkeys(unreached, 0)
+    for key in pending:  # grows by the tuples that these hold
+        for child in gc.get_referents(unreached[key]):
+            if (
+                type(child) is tuple
+                and gc.is_tracked(child)
+                and id(child) not in reached
+                and id(child) not in unreached
+            ):
+                unreached[id(child)], seen_references[id(child)] = child, 0
+                pending.append(id(child))
+            if id(child) in unreached:
+                seen_references[id(child)] += 1
+    child = None
+    ours = _references({0: []}, 0)
+    in_use = [key for key, count in seen_references.items() if _references(unreached, key) - ours > count]
+    while in_use:
+        if (each := unreached.pop(in_use.pop(), None)) is not None:
+            in_use += filter(unreached.__contains__, map(id, gc.get_referents(each)))
+    return unreached
+
+
+def _references(objects: dict[int, Any], key: int) -> int:
+    return sys.getrefcount(objects[key])
+
+
+def _select(test: Callable[[list[Any]], Iterable[bool]]) -> list[Any]:
+    """``test`` must be lazy, and made of built-in functions alone.
+
+    Another thread may be filling a tuple, and fails if we hold a reference to that. So the list of all objects is made,
+    filtered and dropped within one call of native code, during which no other thread runs.
+    """
+    everything: list[Any] = []
+    fill: Iterable[Any] = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
+    found: list[Any] = []
+    found.extend(chain(fill, compress(everything, test(everything)), filter(None, map(list.clear, [everything]))))
+    chosen = [each for each in found if each is not found]
+    found.clear()  # it may have chosen itself
+    return chosen

@@ -1,0 +1,202 @@
+"""The far search: finds who holds the tensors that a tensor scan does not reach. It is slow, so it must stay rare."""
+
+import functools
+import gc
+import itertools
+import sys
+import time
+import traceback
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_memviz.capture.frames import is_frameworks, is_frameworks_module, is_installed, variables
+from lightning_memviz.capture.scan.walker import attributes_of
+from lightning_memviz.capture.torch_private.modules import module_contents
+
+MAX_SECONDS = 3.0
+_CACHE = type(functools.lru_cache(abs))
+_MAX_NAMES = 5000  # a larger dict is data, and holds no attributes
+Level = dict[int, Any]  # objects by id
+
+
+class Holder(NamedTuple):
+    path: str  # up to the first container, such as `MASKS` or `model.encoder.cache`
+    variable: str  # the variable that the path begins with, and its class
+    is_users: bool  # False if only a library's variable leads to it
+
+
+class Search:
+    """Goes through all that can be reached, one step of references at a time and in native code.
+
+    It begins with the user's variables, and comes to the libraries' last.
+
+    Args:
+        with_leaves: Also come to what the collector does not track, such as NumPy arrays.
+    """
+
+    def __init__(self, roots: list[tuple[str, Any]], *, with_leaves: bool = False) -> None:
+        self._roots, self._with_leaves = roots, with_leaves
+        self._deadline = time.perf_counter() + MAX_SECONDS
+        self.reached = {id(_namespace(module)) for module in _modules().values()}  # their variables are the roots
+        self.is_complete = False
+        self._levels: list[Level] = []
+        self._names: dict[int, tuple[str, bool]] = {}  # of the roots
+        self._library_code: list[Any] = []
+
+    def from_users(self) -> Iterator[Level]:
+        return self._levels_from([*self._roots, *_variables(users=True)], is_users=True)
+
+    def from_libraries(self) -> Iterator[Level]:
+        code = ((_name_of_code(each), each) for each in self._library_code)
+        self.reached.difference_update(map(id, self._library_code))
+        yield from self._levels_from([*_variables(users=False), *code], is_users=False)
+        self.is_complete = time.perf_counter() < self._deadline
+
+    def holders_of(self, keys: Iterable[int]) -> dict[int, Holder]:
+        """By id, for objects that have been reached."""
+        parents: dict[int, Any] = {}
+        objects: Level = {}
+        orphans = set(keys := list(keys))
+        for level in reversed(self._levels):
+            # The objects that were found in the level after this one have their parents here.
+            children = {key for key in objects.keys() - parents.keys() if key not in self._names}
+            for key, parent in level.items() if children else ():
+                if found := children.intersection(map(id, gc.get_referents(parent))):
+                    children -= found
+                    objects[key] = parent
+                    parents.update(dict.fromkeys(found, parent))
+                    if not children:
+                        break
+            objects.update((key, level[key]) for key in orphans & level.keys())
+
+        holders: dict[int, Holder] = {}
+        by_container: dict[int, Holder] = {}
+        for key in keys:
+            if not (holder := by_container.get(id(parents.get(key)))):
+                route = [objects[key]]
+                while id(route[0]) in parents:
+                    route.insert(0, parents[id(route[0])])
+                root, is_users = self._names.get(id(route[0]), ("?", False))  # another thread may have moved it
+                path, is_whole = _path(root, route)
+                holder = Holder(path, f"{root} ({_class_name(route[0])})", is_users)
+                by_container.update({} if is_whole else {id(parents[key]): holder})
+            holders[key] = holder
+        return holders
+
+    def _levels_from(self, roots: list[tuple[str, Any]], *, is_users: bool) -> Iterator[Level]:
+        for name, value in roots:
+            if id(value) not in self.reached:
+                self._names.setdefault(id(value), (name, is_users))
+        values = [value for _, value in roots]
+        while values and time.perf_counter() < self._deadline:
+            found = dict(zip(map(id, values), values, strict=True))
+            new = list(itertools.filterfalse(self.reached.__contains__, found))
+            level = dict(zip(new, map(found.__getitem__, new), strict=True))
+            self.reached.update(new)
+            for each in list(filter(callable, level.values())) if is_users else ():
+                if _is_library_code(each):
+                    self._library_code.append(level.pop(id(each)))
+            self._levels.append(level)
+            yield level
+            values = gc.get_referents(*level.values())
+            values = values if self._with_leaves else list(filter(gc.is_tracked, values))
+
+
+def owner_names(tensors: list[Any], garbage: dict[int, Any]) -> list[str]:
+    """For each tensor, the class of the nearest object that holds it and is not torch's or Python's own."""
+    owner: dict[int, str] = {}
+    pending = deque(each for each in garbage.values() if not is_frameworks_module(_module_of(each), or_standard=True))
+    owner.update((id(each), _class_name(each)) for each in pending)
+    while pending:
+        for child in gc.get_referents(parent := pending.popleft()):
+            if id(child) in garbage and id(child) not in owner:
+                owner[id(child)] = owner[id(parent)]
+                pending.append(child)
+    return [owner.get(id(tensor), "") for tensor in tensors]
+
+
+def _path(root: str, route: list[Any]) -> tuple[str, bool]:
+    """Also whether it names the last object itself."""
+    path, names = root, None
+    for parent, child in itertools.pairwise(route):
+        kind = type(parent)
+        if kind is _CACHE:
+            return f"{path} (an lru_cache)", False
+        if kind is types.FunctionType:
+            return f"{path} (its closure or default arguments)", False
+        if kind is types.MethodType:
+            continue
+        names = names or _attributes(parent)
+        if name := next((name for name, value in names.items() if value is child and type(name) is str), None):
+            path, names = f"{path}.{name}", None
+        elif not (names and issubclass(type(child), dict) and not issubclass(kind, list | tuple | set | deque)):
+            return path, False  # otherwise the child is the dict of those attributes
+    return path, True
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if issubclass(type(value), type):
+        return dict(type.__getattribute__(value, "__dict__"))
+    if issubclass(type(value), nn.Module):
+        state = object.__getattribute__(value, "__dict__")
+        plain = {name: each for name, each in state.items() if not any(each is held for held in module_contents(state))}
+        return functools.reduce(lambda found, held: {**found, **held}, module_contents(state), plain)
+    found = attributes_of(value)
+    return found if len(found) < _MAX_NAMES else {}
+
+
+def _variables(*, users: bool) -> Iterator[tuple[str, Any]]:
+    """The globals of modules, and the variables of the calls that are running on this thread."""
+    for name, module in _modules().items():
+        namespace = _namespace(module)
+        file = namespace.get("__file__")
+        if (
+            name == "__main__" or (type(file) is str and not is_installed(file) and not is_frameworks_module(name))
+        ) == users:
+            prefix = "" if name == "__main__" else f"{name}."
+            yield from ((f"{prefix}{key}", value) for key, value in list(namespace.items()))
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_users = not is_installed(frame.f_code.co_filename) and not is_frameworks(frame)
+        if is_users == users and not str(frame.f_globals.get("__name__")).startswith("lightning_memviz"):
+            yield from variables(frame).items()
+            if is_users:  # runpy and notebooks run code whose globals belong to no module
+                yield from list(frame.f_globals.items())
+
+
+def _modules() -> dict[str, Any]:
+    return {name: each for name, each in list(sys.modules.items()) if issubclass(type(each), types.ModuleType)}
+
+
+def _namespace(module: Any) -> dict[str, Any]:
+    found: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return found
+
+
+def _is_library_code(value: Any) -> bool:
+    """A library's class or function leads to all of that library."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return is_installed(value.__code__.co_filename)
+    if not issubclass(kind, type):
+        return False
+    module = sys.modules.get(str(type.__getattribute__(value, "__module__")))
+    file = _namespace(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
+    return module is not sys.modules.get("__main__") and (type(file) is not str or is_installed(file))
+
+
+def _name_of_code(value: Any) -> str:
+    return str(
+        value.__qualname__ if type(value) is types.FunctionType else type.__getattribute__(value, "__qualname__")
+    )
+
+
+def _module_of(value: Any) -> Any:
+    return type.__getattribute__(type(value), "__module__")
+
+
+def _class_name(value: Any) -> str:
+    return str(type.__getattribute__(type(value), "__name__"))

@@ -1,0 +1,44 @@
+"""Finds the attributes that view only a small part of the storages that they keep alive."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_memviz.capture.scan.walker import AttributePath
+from lightning_memviz.capture.torch_private.tensors import has_address
+from lightning_memviz.model.run import KeptView
+
+_LARGEST_SHARE = 0.5
+
+
+@dataclass
+class _Storage:
+    path: AttributePath
+    size: int
+    viewed: int = 0  # by all tensors of the scan together
+
+
+class Views:
+    def __init__(self) -> None:
+        self._storages: dict[int, _Storage] = {}  # by address
+
+    def add(self, path: AttributePath, tensor: Tensor, claimed: int) -> None:
+        """``claimed`` is how much of its storage had no name before."""
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+            return
+        is_small = tensor.nbytes < _LARGEST_SHARE * claimed
+        if (is_small or (self._storages and not claimed)) and has_address(tensor):
+            address = tensor.untyped_storage().data_ptr()
+            if is_small:
+                self._storages[address] = _Storage(path, claimed)
+            if address in self._storages:
+                self._storages[address].viewed += tensor.nbytes
+
+    def small_ones(self) -> dict[AttributePath, KeptView]:
+        found: dict[AttributePath, KeptView] = {}
+        for each in self._storages.values():
+            if each.viewed < _LARGEST_SHARE * each.size:
+                layer, name, viewed, size = found.get(each.path) or (*each.path.in_model(), 0, 0)
+                found[each.path] = KeptView(layer, name, viewed + each.viewed, size + each.size)
+        return found

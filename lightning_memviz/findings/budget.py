@@ -1,0 +1,173 @@
+"""The changes that bring the peak under a budget, replayed together."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_memviz.findings import remedies_for
+from lightning_memviz.findings.what_if import Remedy, advised_batches, combined, described_as, scaled
+from lightning_memviz.model.blocks import Blocks, Mask
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import (
+    ACTIVATIONS,
+    BUFFERS,
+    GRADIENTS,
+    IN_OPTIMIZER,
+    INPUTS,
+    OPTIMIZER,
+    PARAMETERS,
+    TEMPORARIES,
+    TRAIN,
+)
+from lightning_memviz.model.view import TableView
+
+_STATE = (PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER)
+_LEAST_GAIN = 0.005  # of the peak, for a change to be worth a step
+_MOST_SHARDS = 1024
+Estimated = Callable[[TracedBatch, TableView], Blocks]
+
+
+class Step(NamedTuple):
+    code: str
+    location: str
+    advice: str
+    peak_bytes: int  # with this change and all before it
+
+
+class Estimate(NamedTuple):
+    """A larger change, on top of all steps. Its peak is only arithmetic."""
+
+    advice: str
+    peak_bytes: int
+
+
+@dataclass
+class Budget:
+    budget_bytes: int
+    peak_bytes: int  # of the traced batches, as they are
+    steps: list[Step]
+    state_bytes: int  # weights, gradients and optimizer state
+    estimates: list[Estimate]
+
+    @property
+    def floor_bytes(self) -> int:
+        return self.steps[-1].peak_bytes if self.steps else self.peak_bytes
+
+    @property
+    def is_reached(self) -> bool:
+        return self.floor_bytes <= self.budget_bytes
+
+    def as_dict(self) -> dict[str, object]:
+        lists = {"steps": [each._asdict() for each in self.steps], "estimates": [e._asdict() for e in self.estimates]}
+        return {**vars(self), **lists, "floor_bytes": self.floor_bytes, "reached": self.is_reached}
+
+
+def reach(job: Job, budget: int) -> Budget:
+    batches = advised_batches(job) or [job.measured_worst("the run")]
+
+    def peak_with(remedies: Sequence[Remedy], estimated: Estimated | None = None) -> int:
+        def after(batch: TracedBatch) -> int:
+            blocks = combined(remedies)(batch, TableView(batch.table))
+            view = TableView(replace(batch.table, blocks=blocks))
+            if estimated:  # it keeps each block, so the exact lifetimes still hold
+                blocks = replace(blocks, size=estimated(batch, view).size)
+            return blocks.lifetimes().peak()
+
+        return max(map(after, batches))
+
+    chosen = _choose(list(remedies_for(job)), budget, peak_with)
+    steps = [Step(each.code, each.location, each.advice, peak_with(chosen[: n + 1])) for n, each in enumerate(chosen)]
+    views = (TableView(batch.table) for batch in batches)
+    state = max(view.blocks.lifetimes(np.isin(view.blocks.category, _STATE)).peak() for view in views)
+    found = Budget(budget, batches[0].held, steps, state, [])
+    if not found.is_reached:
+        estimates = _estimates(job, batches[0], budget, lambda estimated: peak_with(chosen, estimated))
+        found.estimates = [each for each in estimates if each.peak_bytes < (1 - _LEAST_GAIN) * found.floor_bytes]
+    return found
+
+
+def _choose(left: list[Remedy], budget: int, peak_with: Callable[[Sequence[Remedy]], int]) -> list[Remedy]:
+    """The largest gain first. A change that gains nothing yet may be needed for another to gain, so all are tried."""
+    chosen: list[Remedy] = []
+    peak = peak_with(chosen)
+    least_gain = _LEAST_GAIN * peak
+    while left and peak > budget:
+        peak, best = min((peak_with([*chosen, remedy]), index) for index, remedy in enumerate(left))
+        chosen.append(left.pop(best))
+    allowed = budget if peak <= budget else peak + least_gain
+    for remedy in reversed(chosen.copy()):
+        if peak_with(others := [each for each in chosen if each is not remedy]) <= allowed:
+            chosen = others
+    return chosen
+
+
+def _estimates(job: Job, worst: TracedBatch, budget: int, peak_with: Callable[[Estimated], int]) -> Iterator[Estimate]:
+    def first_within(options: dict[str, Estimated]) -> Iterator[Estimate]:
+        """Or else the last."""
+        estimate = None
+        for advice, change in options.items():
+            if (estimate := Estimate(advice, peak_with(change))).peak_bytes <= budget:
+                break
+        yield from filter(None, [estimate])
+
+    size, setup = worst.trace.position.batch_size or 1, worst.capture.setup
+    accumulates = worst.trace.position.stage == TRAIN
+    smaller = {
+        f"Use a batch of {size // parts}" + (f", and accumulate {parts} of them." if accumulates else "."): _smaller(
+            size // parts / size
+        )
+        for parts in range(2, min(size, 4096) + 1)
+        if not size % parts or parts & (parts - 1) == 0
+    }
+    yield from first_within(smaller)
+    advice = 'Keep all in bfloat16, with precision="bf16-true". That can cost accuracy.'
+    yield Estimate(advice, peak_with(lambda batch, view: scaled(view.blocks, _is_float32(view), 0.5)))
+
+    now = job.world_size if setup.fsdp_units else 1
+    counts = (count for power in range(1, _MOST_SHARDS.bit_length()) if (count := now * 2**power) <= _MOST_SHARDS)
+    yield from first_within(
+        {f"Shard the model over {count:,} GPUs with FSDP.": _sharded(now / count) for count in counts}
+    )
+    yield Estimate("Use an optimizer with 8-bit state.", peak_with(_scaling({OPTIMIZER: 0.25}, update=0)))
+    advice = "Freeze the model, and train adapters such as LoRA."
+    yield Estimate(advice, peak_with(_scaling({OPTIMIZER: 0.01, GRADIENTS: 0.01}, update=0.01)))
+
+
+def _is_float32(view: TableView) -> Mask:
+    return described_as(view, lambda each: each.dtype == "float32") | _in_update(view)
+
+
+def _in_update(view: TableView) -> Mask:
+    found: Mask = (view.blocks.category == TEMPORARIES) & (view.phase_at[view.blocks.allocated_at] == IN_OPTIMIZER)
+    return found
+
+
+def _scaling(factors: dict[int, float], *, update: float) -> Estimated:
+    def change(batch: TracedBatch, view: TableView) -> Blocks:
+        blocks = scaled(view.blocks, _in_update(view), update)
+        for category, factor in factors.items():
+            blocks = scaled(blocks, blocks.category == category, factor)
+        return blocks
+
+    return change
+
+
+def _smaller(share: float) -> Estimated:
+    """While batches accumulate, all gradients are held all the time."""
+
+    def change(batch: TracedBatch, view: TableView) -> Blocks:
+        blocks, gradients = view.blocks, view.blocks.category == GRADIENTS
+        follows_batch = np.isin(blocks.category, (INPUTS, ACTIVATIONS, TEMPORARIES)) & ~_in_update(view)
+        size = np.where(gradients, 0, scaled(blocks, follows_batch, share).size)
+        lasting = np.flatnonzero((blocks.allocated_at == 0) & (blocks.freed_at == view.event_count) & ~gradients)
+        size[lasting[:1]] += blocks.lifetimes(gradients).peak()
+        return replace(blocks, size=size)
+
+    return change
+
+
+def _sharded(share: float) -> Estimated:
+    """It leaves out the one or two blocks that are gathered at a time."""
+    return _scaling(dict.fromkeys((PARAMETERS, GRADIENTS, OPTIMIZER), share), update=share)

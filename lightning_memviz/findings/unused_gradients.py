@@ -1,0 +1,43 @@
+"""Layers that compute gradients which no optimizer uses, such as a teacher that was not frozen."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_memviz.findings.what_if import Remedy, described_as, in_layers, next_layer_change
+from lightning_memviz.model.blocks import Blocks, Mask
+from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import ACTIVATIONS, GRADIENTS, IN_BACKWARD, PARAMETERS, TEMPORARIES
+from lightning_memviz.model.names import is_within
+from lightning_memviz.model.units import format_names
+from lightning_memviz.model.view import TableView
+
+
+def remedies(job: Job) -> Iterator[Remedy]:
+    if job.steady_worst and (layers := job.steady_worst.capture.setup.untrained_layers):
+        cause = f"Gradients are computed for {format_names(layers)}, but no optimizer uses them."
+        advice = "Freeze those weights with requires_grad_(False)."
+        yield Remedy("unused_gradients", layers[0], cause, advice, _frozen)
+
+
+def _frozen(batch: TracedBatch, view: TableView) -> Blocks:
+    """Activations go too, but for those that a trained layer's gradient needs on its way through."""
+    setup, blocks = batch.capture.setup, view.blocks
+    untrained = in_layers(view, lambda layer: any(is_within(layer, outer) for outer in setup.untrained_layers))
+    needless = in_layers(view, set(setup.layers_off_the_gradients_path).__contains__)
+    in_backward = view.phase_at[blocks.allocated_at] == IN_BACKWARD
+    gone = (untrained & (blocks.category == GRADIENTS)) | (needless & in_backward & (blocks.category == TEMPORARIES))
+    is_saved = (blocks.category == ACTIVATIONS) & (needless | _only_for_weights(view, untrained))
+    used_up = next_layer_change(view, blocks.allocated_at, 2)  # by the layer after the one that made it
+    freed_at = np.where(is_saved, np.minimum(used_up, blocks.freed_at), blocks.freed_at)
+    return replace(blocks, freed_at=freed_at).select(~gone)
+
+
+def _only_for_weights(view: TableView, untrained: Mask) -> Mask:
+    """A product keeps its input only for its weight's gradient. An input that is freed there has no other use."""
+    blocks = view.blocks
+    matrices = untrained & (blocks.category == PARAMETERS) & described_as(view, lambda each: len(each.sizes) > 1)
+    freed_at = np.minimum(blocks.freed_at, view.event_count - 1)
+    found: Mask = np.isin(view.layer_at[freed_at], blocks.layer[matrices]) & (view.phase_at[freed_at] == IN_BACKWARD)
+    return found
