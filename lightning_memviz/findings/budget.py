@@ -17,6 +17,7 @@ from lightning_memviz.model.labels import (
     IN_OPTIMIZER,
     INPUTS,
     OPTIMIZER,
+    OTHER,
     PARAMETERS,
     TEMPORARIES,
     TRAIN,
@@ -136,7 +137,10 @@ def _estimates(job: Job, worst: TracedBatch, budget: int, peak_with: Callable[[E
 
 
 def _is_float32(view: TableView) -> Mask:
-    return described_as(view, lambda each: each.dtype == "float32") | _in_update(view)
+    """Only the blocks at the peak have a dtype. The others are taken to be like the activations there."""
+    dtypes = {each.dtype for each in view.table.described()}
+    assumed = ("float32",) if dtypes & {"bfloat16", "float16"} else ("float32", "")
+    return (described_as(view, lambda each: each.dtype in assumed) & (view.blocks.category != OTHER)) | _in_update(view)
 
 
 def _in_update(view: TableView) -> Mask:

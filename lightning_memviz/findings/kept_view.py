@@ -40,7 +40,9 @@ def _cloned(kept: KeptView, batch: TracedBatch, view: TableView) -> Blocks:
     """The batch that makes the tensor needs all of it, at most until backward comes to the layer that made it."""
     blocks, freed_at = view.blocks, view.blocks.freed_at.copy()
     inherited = _blocks_of(kept, view) & (blocks.allocated_at == 0)
-    is_alike = (blocks.category == RETAINED) & np.isin(blocks.size, blocks.size[inherited])
+    is_alike = (blocks.category == RETAINED) & np.isin(
+        blocks.requested, [kept.storage_bytes, *blocks.requested[inherited]]
+    )
     for block in np.flatnonzero((_blocks_of(kept, view) | is_alike) & (blocks.allocated_at > 0)):
         reached = (view.phase_at == IN_BACKWARD) & (view.layer_at == view.layer_at[blocks.allocated_at[block]])
         later = np.flatnonzero(reached[blocks.allocated_at[block] + 1 :]) + blocks.allocated_at[block] + 1
