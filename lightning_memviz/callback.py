@@ -4,6 +4,7 @@ import multiprocessing.util
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,8 @@ else:
 
 # Lightning gives every callback these two bound methods of the model.
 _MODELS_METHODS = ("log", "log_dict")
+# By the name of their handoff, which their copies share. Libraries deep-copy a callback, and train with the copy.
+_originals: weakref.WeakValueDictionary[str, "MemoryVizCallback"] = weakref.WeakValueDictionary()
 
 
 class MemoryVizCallback(_Callback):
@@ -49,6 +52,7 @@ class MemoryVizCallback(_Callback):
         trace_every_n_steps: Also trace one step this often.
         log_every_n_steps: How often to read the counters and log the scalars. Default: the Trainer's.
         verbose: Print the summary, on rank 0.
+        stages: Measure only these of "train", "validate", "test" and "predict". "fit" stands for the first two.
 
     Raises:
         TypeError: If an argument has the wrong type.
@@ -61,6 +65,8 @@ class MemoryVizCallback(_Callback):
         print(callback.profile.tree())
     """
 
+    _recorder_of_a_copy: Recorder | None = None
+
     def __init__(
         self,
         dirpath: str | os.PathLike[str] | None = None,
@@ -68,30 +74,39 @@ class MemoryVizCallback(_Callback):
         trace_every_n_steps: int | None = None,
         log_every_n_steps: int | None = None,
         verbose: bool = True,
+        stages: str | Sequence[str] | None = None,
     ) -> None:
-        self._options = Options(dirpath, trace_steps, trace_every_n_steps, log_every_n_steps, verbose)
+        self._options = Options(dirpath, trace_steps, trace_every_n_steps, log_every_n_steps, verbose, stages)
         self._handoff = Handoff()
         self._recorder: Recorder | None = None
         self._owners: tuple[weakref.ref[Trainer], weakref.ref[LightningModule]] | None = None  # of the recorder's run
+        _originals[self._handoff.name] = self
 
     @property
     def dirpath(self) -> str | None:
         """The folder in use, once the run has started."""
-        return self._workers_folder() or (self._recorder and self._recorder.folder) or self._options.folder
+        recorder = self._recorder or self._recorder_of_a_copy
+        return self._workers_folder() or (recorder and recorder.folder) or self._options.folder
 
     @property
     def profile(self) -> Profile:
-        """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
+        """What has been measured so far: of all ranks on rank 0, and of its own on any other.
+
+        If only copies of this callback have run, it is the latest of their runs.
+        """
         if folder := self._workers_folder():
             try:
                 return load(folder)
             except MemvizError:  # the workers ended before they saved anything
                 pass
-        return Profile(self._recorder.job() if self._recorder else Job([Capture.new(0, 1)]))
+        recorder = self._recorder or self._recorder_of_a_copy
+        return Profile(recorder.job() if recorder else Job([Capture.new(0, 1)]))
 
     def __getstate__(self) -> dict[str, Any]:
         """Only plain values, so that ``torch.load`` needs to be told of no class but this one."""
-        state = {name: value for name, value in vars(self).items() if name not in _MODELS_METHODS}
+        state = {
+            name: value for name, value in vars(self).items() if name not in (*_MODELS_METHODS, "_recorder_of_a_copy")
+        }
         plain = {"_options": self._options.as_dict(), "_handoff": dict(vars(self._handoff))}
         return {**state, **plain, "_recorder": None, "_owners": None}
 
@@ -104,6 +119,8 @@ class MemoryVizCallback(_Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not self._options.measures(stage):
+            return
         adapter = LightningAdapter(trainer)
         if next((each for each in adapter.callbacks if isinstance(each, MemoryVizCallback)), self) is not self:
             warn("this Trainer has more than one MemoryVizCallback: only the first measures.")
@@ -114,6 +131,8 @@ class MemoryVizCallback(_Callback):
             self._recorder = Recorder(self._options, trainer.global_rank, trainer.world_size)
             self._owners = (weakref.ref(trainer), weakref.ref(pl_module))
             self._handoff.clear()
+            if (original := _originals.get(self._handoff.name, self)) is not self:
+                original._recorder_of_a_copy = self._recorder
         self._recorder.start(adapter)
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, _at_workers_exit, (self._recorder,), exitpriority=100)

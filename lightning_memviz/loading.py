@@ -8,7 +8,7 @@ from lightning_memviz.model.job import Job
 from lightning_memviz.replay.importers import profiler_trace, snapshot
 from lightning_memviz.store import codec, integrity
 from lightning_memviz.store.files import FsPath, read_document
-from lightning_memviz.store.reader import newest_run, read_run
+from lightning_memviz.store.reader import read_run, runs_in
 
 
 def open_job(path: str | os.PathLike[str]) -> tuple[Job, FsPath]:
@@ -22,10 +22,19 @@ def open_job(path: str | os.PathLike[str]) -> tuple[Job, FsPath]:
         raise MemvizError(f"{source}: {error.strerror or error}") from error
 
 
-def _from_folder(source: FsPath) -> tuple[Job, FsPath]:
-    folder = newest_run(source)
-    if folder is None:
+def every_run(path: str) -> list[FsPath]:
+    source = FsPath.of(path)
+    return _runs_below(source) if source.is_folder() else [source]
+
+
+def _runs_below(source: FsPath) -> list[FsPath]:
+    if not (runs := runs_in(source)):
         raise MemvizError(f"{source}: no memviz capture in or below this folder")
+    return runs
+
+
+def _from_folder(source: FsPath) -> tuple[Job, FsPath]:
+    folder = _runs_below(source)[-1]
     captures, problems = read_run(folder)
     if not captures:
         raise MemvizError(problems[0].message if problems else f"{folder}: the run saved nothing")

@@ -1,4 +1,5 @@
 """The pages in a real browser, from a file and through a real TensorBoard."""
+# ruff: noqa: F405
 
 import contextlib
 import runpy
@@ -10,12 +11,10 @@ from pathlib import Path
 
 import pytest
 import synthetic
-from browser import CHROMIUM, chromium
 from helpers import (
     HOSTILE_CODE,
     HOSTILE_NAMES,
     Lit,
-    Stack,
     data,
     fit,
     free_port,
@@ -24,77 +23,14 @@ from helpers import (
     trainer,
 )
 from lightning.pytorch.loggers import TensorBoardLogger
+from pages import *  # noqa: F403
 
 from lightning_memviz import MemoryVizCallback, load
 from lightning_memviz.cli import main
 from lightning_memviz.model.units import format_size, printable
 from lightning_memviz.report.legend import LEGEND
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-OPTION = "id => echarts.getInstanceByDom(document.getElementById(id)).getOption()"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a page, and in the end requires that it asked for nothing and complained of nothing."""
-    trouble, pages = [], []
-
-    def open_page(html, width=1400, **options):
-        path = tmp_path / f"page{len(pages)}.html"
-        path.write_text(html, encoding="utf-8")
-        page = browser.new_page(viewport={"width": width, "height": 900}, **options)
-        page.set_default_timeout(10_000)
-        page.on("request", lambda request: request.url != path.as_uri() and trouble.append(request.url))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error.stack))
-        page.goto(path.as_uri())
-        pages.append(page)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert trouble == []
-
-
-@pytest.fixture(scope="module")
-def profile(tmp_path_factory):
-    viz = {"dirpath": tmp_path_factory.mktemp("run"), "log_every_n_steps": 1}
-    return fit(Lit(Stack(12)), data(128, 64), data(128, 64), viz=viz).profile
-
-
-@pytest.fixture(scope="module")
-def report(profile):
-    return profile.to_html()
-
-
-def worst_rows(profile):
-    return profile.layers[profile.layers.trace == profile.batches.peak_bytes.idxmax()]
-
-
-def drawn(page, chart):
-    return {item["name"]: item for item in page.evaluate(OPTION, chart)["series"][0]["data"]}
-
-
-def values(page, chart):
-    return {name: item["value"] for name, item in drawn(page, chart).items()}
-
-
-def table(page, column="peak"):
-    script = f"rows => rows.map(r => [r.dataset.path, +r.querySelector('[data-column={column}]').dataset.bytes])"
-    return dict(page.eval_on_selector_all("#layers tbody tr", script))
-
-
-def point_at(page, chart, x, y):
-    page.locator(f"#{chart}").scroll_into_view_if_needed()
-    box = page.locator(f"#{chart}").bounding_box()
-    return box["x"] + x * box["width"], box["y"] + y * box["height"]
+pytestmark = needs_chromium
 
 
 def test_figures_equal_the_tables(show, profile, report):
@@ -356,6 +292,15 @@ def test_the_tab_shows_up_in_tensorboard(browser, fast):
         assert inner.locator("#sunburst canvas").count() == 1
         tab.locator("select").select_option("lightning_logs/version_0")
         inner.locator("#sentence", has_text=peaks[0]).wait_for()
+        page.go_back()  # it leaves the tab, and never changes the run behind the selector
+        page.go_forward()
+        assert "memvizRun=lightning_logs%2Fversion_0" in page.url
+        page.reload()
+        inner.locator("#sentence", has_text=peaks[0]).wait_for()
+        assert tab.locator("select").input_value() in inner.locator("header").inner_text()
+        page.get_by_role("button", name="Current mode").click()
+        page.get_by_role("menuitem", name="Dark").click()
+        inner.locator("html[data-theme=dark]").wait_for()
         assert trouble == []
 
         query = "run=lightning_logs/version_1&tag=memory/layers/text_summary"

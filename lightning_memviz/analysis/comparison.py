@@ -4,8 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lightning_memviz.analysis.same_names import translate
+from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.job import Job, TracedBatch
-from lightning_memviz.model.labels import CATEGORIES, PARAMETERS
+from lightning_memviz.model.labels import CATEGORIES
 from lightning_memviz.model.view import TableView
 
 
@@ -28,6 +30,8 @@ class Comparison:
     a: TracedBatch
     b: TracedBatch
     rows: list[Difference]  # the largest change first
+    failures: tuple[Failure | None, Failure | None] = (None, None)
+    untraced_peaks: tuple[int | None, int | None] = (None, None)  # where one is higher than the batch's
 
     @classmethod
     def of(cls, a: Job, b: Job) -> "Comparison":
@@ -38,7 +42,16 @@ class Comparison:
         else:
             before, after = _held(first, second), _held(second, None)
         rows = [Difference(*key, before[key], after[key]) for key in {**before, **after}]
-        return cls(first, second, sorted(rows, key=lambda row: -abs(row.delta_bytes)))
+        untraced = (a.untraced_peak and a.untraced_peak.size, b.untraced_peak and b.untraced_peak.size)
+        return cls(
+            first, second, sorted(rows, key=lambda row: -abs(row.delta_bytes)), (Failure.of(a), Failure.of(b)), untraced
+        )
+
+    @property
+    def differences(self) -> dict[str, tuple[str, str]]:
+        """The settings that both runs recorded, and that differ."""
+        before, after = _settings(self.a), _settings(self.b)
+        return {name: (was, after[name]) for name, was in before.items() if was and after[name] not in ("", was)}
 
     @property
     def delta_bytes(self) -> int:
@@ -73,8 +86,23 @@ class Comparison:
         return sorted((row for row in rows if row.delta_bytes), key=lambda row: -abs(row.delta_bytes))
 
 
+def _settings(batch: TracedBatch) -> dict[str, str]:
+    setup, position = batch.capture.setup, batch.trace.position
+    return {
+        "batch shapes": position.shapes or "",
+        "batch size": str(position.batch_size or ""),
+        "stage of the peak": position.stage,
+        "strategy": setup.strategy,
+        "ranks": str(batch.capture.world_size),
+        "precision": setup.precision,
+        "optimizer": ", ".join(setup.optimizers),
+        "device": batch.table.device.partition(":")[0],
+        "torch": setup.torch_version,
+    }
+
+
 def _held(batch: TracedBatch, terms_of: TracedBatch | None) -> Counter[tuple[str, str]]:
-    names = batch.table.layers if terms_of is None else _translate(batch.table.layers, terms_of)
+    names = batch.table.layers if terms_of is None else translate(batch.table.layers, terms_of)
     view = TableView(batch.table)
     alive = view.blocks.alive(batch.peak_event)
     held: Counter[tuple[str, str]] = Counter()
@@ -83,33 +111,3 @@ def _held(batch: TracedBatch, terms_of: TracedBatch | None) -> Counter[tuple[str
     ):
         held[names[layer], CATEGORIES[category]] += size
     return held
-
-
-def _translate(names: list[str], other: TracedBatch) -> list[str]:
-    """Each name as the other run has it, leaving out what a wrapper put in.
-
-    ``base_model.model.h.0.q.lora_A.default`` becomes ``h.0.q``. A layer that is simply new keeps its name.
-    """
-    known = set(other.table.layers)
-    view = TableView(other.table)
-    weighted = {other.table.layers[layer] for layer in view.blocks.layer[view.blocks.category == PARAMETERS].tolist()}
-    parents = {name.rpartition(".")[0] for name in known if name}
-    unmoved = (known - parents).intersection(names)  # leaves that both runs have under the same name
-
-    def translate(name: str) -> str:
-        if name in known:
-            return name
-        path = ""
-        skipped: list[str] = []
-        for part in name.split("."):
-            if (longer := f"{path}.{part}" if path else part) in known and not (skipped and longer in unmoved):
-                path, skipped = longer, []
-            elif part.isdigit() and path in parents:
-                return name  # one more block of a stack
-            else:
-                skipped.append(part)
-        if not skipped or (path in weighted and path not in parents):
-            return path
-        return ".".join(filter(None, [path, *skipped]))
-
-    return [translate(name) for name in names]

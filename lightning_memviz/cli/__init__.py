@@ -14,6 +14,7 @@ _RUN = (
     "a run's folder, a parent of runs (the newest is taken), one rank's capture, a torch.profiler trace, "
     "or a CUDA memory snapshot"
 )
+_HOMES = {"plan": "plan", "check": "gates"}
 _SIZES = "Sizes: 40GB counts in 1000s; 40GiB, '40 GiB' and 1.5g count in 1024s."
 
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
         # numpy loads only once there is work to do.
-        home = import_module(f"{__name__}.{'plan' if arguments.command == 'plan' else 'commands'}")
+        home = import_module(f"{__name__}.{_HOMES.get(arguments.command, 'commands')}")
         status: int = getattr(home, arguments.command)(arguments)
         return status
     except (MemvizError, OSError) as error:
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
     examples = ("summary lightning_logs", "summary lightning_logs --budget 40GiB", "summary trace.json.gz --json")
     sub = command("summary", "print where the peak is", ["run"], *examples)
+    sub.add_argument("--all", action="store_true", help="list every run below RUN with its peak")
     sub.add_argument("--budget", metavar="SIZE", help=f"list the changes that bring the peak under it. {_SIZES}")
 
     sub = command("report", "make the page again", ["run"], "report lightning_logs", "report trace.json -o page.html")
@@ -81,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         "check lightning_logs --max-peak 12GiB",
         "check runs/new --baseline runs/main --tolerance 2%",
     )
+    sub.add_argument("--all", action="store_true", help="check every run below RUN, and not only the newest")
     sub.add_argument("--max-peak", metavar="SIZE", help=_SIZES)
     sub.add_argument("--baseline", metavar="RUN", help="a run whose peak this one must not pass")
     sub.add_argument(

@@ -1,30 +1,32 @@
 """The commands that read saved runs. ``cli`` parses the arguments and reports the errors."""
 
-import sys
 from argparse import Namespace
 from typing import Any
 
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.analysis.forecast import Forecast
 from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
-from lightning_memviz.cli.output import print_result, show
+from lightning_memviz.cli import gates
+from lightning_memviz.cli.opening import open_run, warn_of_damage
+from lightning_memviz.cli.output import print_result
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.findings import diagnose, missing_ranks
+from lightning_memviz.findings import diagnose
 from lightning_memviz.findings.budget import reach
-from lightning_memviz.loading import open_job
 from lightning_memviz.model.job import Job, TracedBatch
-from lightning_memviz.model.labels import CATEGORIES, OOM
-from lightning_memviz.model.units import parse_size, parse_tolerance, printable
+from lightning_memviz.model.labels import CATEGORIES
+from lightning_memviz.model.units import parse_size, printable
 from lightning_memviz.model.view import TableView
 from lightning_memviz.report import text, verdicts
 from lightning_memviz.store.files import FsPath
-from lightning_memviz.store.folder import REPORT
+from lightning_memviz.store.folder import RANK_ENTRY, REPORT
 
 _LARGEST = 20
 
 
 def summary(arguments: Namespace) -> int:
-    job, source = _open(arguments.run, arguments)
+    if arguments.all:
+        return gates.list_runs(arguments)
+    job, source = open_run(arguments.run, arguments)
     findings, worst = diagnose(job), job.worst
     measured = worst if worst and worst.peak is not None else None
     data: dict[str, Any] = {
@@ -47,14 +49,14 @@ def summary(arguments: Namespace) -> int:
 def report(arguments: Namespace) -> int:
     from lightning_memviz.report.outputs import Outputs
 
-    job, source = _open(arguments.run, arguments)
+    job, source = open_run(arguments.run, arguments)
     outputs = Outputs(job)
-    _warn_of_damage(job)
+    warn_of_damage(job)
     if arguments.output is None and source.is_folder():
         outputs.write(source)
         page = source / REPORT
     else:
-        page = _write_page(arguments.output or f"{source}.html", outputs.page)
+        page = _write_page(arguments.output or f"{source}.html", outputs.page, REPORT)
     return print_result(arguments, {"report": str(page)}, f"Wrote {printable(str(page))}")
 
 
@@ -64,13 +66,15 @@ def compare(arguments: Namespace) -> int:
     if arguments.output:
         from lightning_memviz.report.page import comparison_page
 
-        page = _write_page(arguments.output, comparison_page(comparison, arguments.a, arguments.b))
+        page = _write_page(arguments.output, comparison_page(comparison, arguments.a, arguments.b), "comparison.html")
         lines += f"\nWrote {printable(str(page))}"
     data = {
         "a": comparison.a.as_dict(),
         "b": comparison.b.as_dict(),
         "delta_bytes": comparison.delta_bytes,
         "peak_moved": comparison.peak_moved,
+        "out_of_memory": [bool(each) for each in comparison.failures],
+        "differences": comparison.differences,
         "rows": [row.as_dict() for row in comparison.rows],
     }
     return print_result(arguments, data, lines)
@@ -98,36 +102,6 @@ def forecast(arguments: Namespace) -> int:
     return 1 if largest == 0 else 0
 
 
-def check(arguments: Namespace) -> int:
-    if arguments.max_peak is None and arguments.baseline is None:
-        raise MemvizError("check needs --max-peak or --baseline")
-    if arguments.tolerance is not None and arguments.baseline is None:
-        raise MemvizError("--tolerance goes with --baseline")
-    limits = [] if arguments.max_peak is None else [parse_size(arguments.max_peak)]
-    job, source = _open(arguments.run, arguments)
-    _warn_of_damage(job)
-    peak, comparison = _known_peak(job, str(source)), None
-    if arguments.baseline is not None:
-        baseline, _ = _open(arguments.baseline, arguments)
-        before = _known_peak(baseline, "the baseline")
-        limits.append(before + parse_tolerance(arguments.tolerance or "0", before))
-        if all(each.worst and each.worst.peak is not None for each in (baseline, job)):
-            comparison = Comparison.of(baseline, job)
-    # The peak of a run that ran out of memory is only how far it got.
-    ran_out = any(finding.code == OOM for capture in job.captures for finding in capture.findings)
-    passed = peak <= min(limits) and not ran_out
-    data = {
-        "ok": passed,
-        "plan": job.plan is not None,
-        "peak_bytes": peak,
-        "limit_bytes": min(limits),
-        "out_of_memory": ran_out,
-        "grew": [row.as_dict() for row in comparison.rows if row.delta_bytes > 0] if comparison else [],
-    }
-    print_result(arguments, data, verdicts.check(job, peak, min(limits), comparison, ran_out=ran_out))
-    return 0 if passed else 1
-
-
 def _largest(batch: TracedBatch | None) -> dict[str, list[dict[str, Any]]]:
     if not batch:
         return {"largest_layers": [], "largest_tensors": []}
@@ -139,35 +113,23 @@ def _largest(batch: TracedBatch | None) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def _known_peak(job: Job, name: str) -> int:
-    return job.peak_bytes or job.measured_worst(name).held
-
-
-def _open(path: str, arguments: Namespace) -> tuple[Job, FsPath]:
-    job, source = open_job(path)
-    if source.path != FsPath.of(path).path:
-        show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
-    return job, source
-
-
 def _open_pair(a: str, b: str, arguments: Namespace) -> tuple[Job, Job]:
-    (first, _), (second, _) = _open(a, arguments), _open(b, arguments)
+    (first, _), (second, _) = open_run(a, arguments), open_run(b, arguments)
     jobs = first, second
     for job in jobs:
-        _warn_of_damage(job)
+        warn_of_damage(job)
     return jobs
 
 
-def _warn_of_damage(job: Job) -> None:
-    for problem in (*job.problems, *missing_ranks.find(job)):
-        show(printable(problem.message), sys.stderr)
-
-
-def _write_page(path: str, page: str) -> FsPath:
+def _write_page(path: str, page: str, name: str) -> FsPath:
+    """In a folder, the page gets that name."""
     source = FsPath.of(path)
     if source.is_folder():
-        source = source / REPORT
+        source = source / name
     elif source.exists() and not source.name.lower().endswith((".html", ".htm")):
         raise MemvizError(f"{source}: will not overwrite a file that is not a page")
+    is_in_a_run = any(RANK_ENTRY.fullmatch(entry.name) for entry in source.parent.entries())
+    if name != source.name == REPORT and is_in_a_run:
+        raise MemvizError(f"{source}: will not overwrite a run's own report")
     source.write(text.as_bytes(page))
     return source

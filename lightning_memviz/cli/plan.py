@@ -20,7 +20,7 @@ from lightning_memviz.plan.protocol import Request
 from lightning_memviz.report import text
 from lightning_memviz.report.outputs import Outputs
 from lightning_memviz.store.files import FsPath
-from lightning_memviz.store.folder import REPORT, RankFiles, claim
+from lightning_memviz.store.folder import REPORT, RankFiles, claim, run_name
 
 
 def plan(arguments: Namespace) -> int:
@@ -79,15 +79,16 @@ def _show_progress(value: int, capture: Capture | None) -> None:
 def _deliver(
     arguments: Namespace, capture: Capture, destination: FsPath, bounds: tuple[int, int] | None, largest: int | None
 ) -> int:
-    outputs, planned = Outputs(job := Job([capture])), capture.setup.plan
+    planned = capture.setup.plan
     assert planned
     found = _search_verdict(*bounds, largest) if bounds else ""
     try:
         folder = claim(destination, capture.run_id, 0).folder
+        capture.setup.name = run_name(folder)
         RankFiles(folder, 0).save_whole(capture)
-        outputs.write(folder)
+        (outputs := Outputs(job := Job([capture]))).write(folder)
     except OSError:
-        show(found + text.summary(job, outputs.findings, None), sys.stderr)
+        show(f"{found}{text.plan_verdict(Job([capture]))}", sys.stderr)
         raise
     data = {
         "plan": True,

@@ -1,33 +1,56 @@
 // The Memory tab: a run selector above that run's report.
+const RUN = "memvizRun"; // in TensorBoard's address
+
 export async function render() {
   document.documentElement.style.height = "100%";
   document.body.style.cssText = "margin:0;height:100%;display:flex;flex-direction:column;font:14px system-ui,sans-serif";
 
   const select = document.createElement("select");
+  select.autocomplete = "off";
   const label = document.createElement("label");
   label.append("Run ", select);
   const reload = document.createElement("button");
   reload.textContent = "Reload";
   const note = document.createElement("span");
   const bar = document.createElement("div");
-  bar.style.cssText = "display:flex;gap:12px;align-items:center;padding:8px 16px;background:#eceff3;color:#1b2330";
+  bar.style.cssText = "display:flex;gap:12px;align-items:center;padding:8px 16px";
   bar.append(label, reload, note);
 
-  const frame = document.createElement("iframe");
-  frame.title = "Memory report";
-  frame.setAttribute("sandbox", "allow-scripts");
-  frame.style.cssText = "flex:1;border:0;width:100%";
+  let frame = document.createElement("iframe");
   document.body.append(bar, frame);
 
-  const show = () => (frame.src = `./report?run=${encodeURIComponent(select.value)}`);
+  function followTheme() {
+    const isDark = parent.document.body.classList.contains("dark-mode");
+    Object.assign(bar.style, { colorScheme: isDark ? "dark" : "light", background: isDark ? "#232b36" : "#eceff3", color: isDark ? "#e8ecf2" : "#1b2330" });
+    frame.contentWindow.postMessage({ isDark }, "*");
+  }
+
+  // A new frame for each run. Loading another page into the old one would give the Back button a step that hides the run.
+  function show() {
+    const next = Object.assign(document.createElement("iframe"), { title: "Memory report", onload: followTheme });
+    next.setAttribute("sandbox", "allow-scripts");
+    next.style.cssText = "flex:1;border:0;width:100%";
+    next.src = `./report?run=${encodeURIComponent(select.value)}`;
+    frame.replaceWith(next);
+    frame = next;
+  }
+
   async function refresh() {
-    const chosen = select.value;
+    const chosen = select.value || new URLSearchParams(parent.location.search).get(RUN);
     const runs = await (await fetch("./runs")).json();
     select.replaceChildren(...runs.map((run) => new Option(run, run, false, run === chosen)));
     note.textContent = runs.length ? "" : "No run has a memory report yet. Add MemoryVizCallback to the Trainer.";
     if (runs.length) show();
   }
-  select.addEventListener("change", show);
+
+  select.addEventListener("change", () => {
+    const address = new URL(parent.location.href);
+    address.searchParams.set(RUN, select.value);
+    parent.history.replaceState(parent.history.state, "", address);
+    show();
+  });
   reload.addEventListener("click", refresh);
+  new MutationObserver(followTheme).observe(parent.document.body, { attributeFilter: ["class"] });
+  followTheme();
   await refresh();
 }

@@ -124,6 +124,7 @@ class Setup:
     bucket_elements: int = 0
     trained_elements: int = 0
     plan: Plan | None = None
+    name: str = ""  # of the run: the last parts of its folder
     precision: str = ""
     untrained_layers: Sequence[str] = ()  # they compute gradients, and no optimizer has their weights
     layers_off_the_gradients_path: Sequence[str] = ()  # those within them that no trained weight's gradient passes

@@ -17,7 +17,7 @@ _NO_LABEL = opts.LabelOpts(is_show=False)
 
 def report_charts() -> dict[str, Any]:
     charts = {"sunburst": _sunburst(), "treemap": _treemap(), "timeline": _timeline(), "ranks": _ranks()}
-    return {name: _options(chart) for name, chart in {**charts, "history": _history()}.items()}
+    return {name: _options(chart) for name, chart in {**charts, "history": _history(), "growth": _growth()}.items()}
 
 
 def comparison_charts() -> dict[str, Any]:
@@ -83,6 +83,11 @@ def _history() -> Line:
     chart = Line().add_xaxis([])
     for name, dashes in (("allocated", "solid"), ("reserved", "dashed"), ("device total", "dotted"), ("host", "solid")):
         chart.add_yaxis(name, [], label_opts=_NO_LABEL, linestyle_opts=opts.LineStyleOpts(width=2, type_=dashes))
+    return _with_axes(chart, "value", "value")
+
+
+def _growth() -> Line:
+    chart = Line().add_xaxis([]).add_yaxis("", [], label_opts=_NO_LABEL, linestyle_opts=opts.LineStyleOpts(width=2.5))
     return _with_axes(chart, "value", "value")
 
 

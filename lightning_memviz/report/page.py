@@ -13,7 +13,7 @@ from markupsafe import Markup
 from lightning_memviz import __version__
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.model.job import Job
+from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import ALARMS, CATEGORIES, NOT_MEASURED, OOM
 from lightning_memviz.model.run import Finding
 from lightning_memviz.model.units import format_size, layer_label, printable
@@ -50,7 +50,9 @@ _TITLES = {
 def report_page(job: Job, findings: Sequence[Finding]) -> str:
     capture, remarks = job.captures[0], text.condense(findings)
     setup = capture.setup
+    leak = next((each.finding for each in remarks if each.finding.code in ALARMS), None)
     facts = [
+        setup.name,
         "a plan" if job.plan else "",
         setup.strategy,
         f"{job.world_size:,} ranks" if job.world_size > 1 else "",
@@ -60,16 +62,35 @@ def report_page(job: Job, findings: Sequence[Finding]) -> str:
     return _render(
         "report.html",
         {**page_data(job), "charts": charts.report_charts()},
-        ("common.js", "device.js", "tensors.js", "tree.js", "table.js", "series.js", "report.js"),
+        (
+            "common.js",
+            "device.js",
+            "tensors.js",
+            "tree.js",
+            "tree_charts.js",
+            "table.js",
+            "timeline.js",
+            "series.js",
+            "address.js",
+            "report.js",
+        ),
         title=setup.model or "Memory",
         facts=[fact for fact in facts if fact],
-        remarks=remarks[:_MAX_FINDINGS],
+        alarm=text.failure_headline(job) or (leak and f"{_TITLES[leak.code]}: {leak.message.partition('. ')[0]}."),
+        remarks=[(*remark, _subject(job, remark.finding)) for remark in remarks[:_MAX_FINDINGS]],
         more_remarks=max(len(remarks) - _MAX_FINDINGS, 0),
         untraced_peak=job.untraced_peak and text.run_headline(job),
         plan=job.plan,
         plan_verdict=text.plan_verdict(job),
         many_ranks=job.world_size > 1,
     )
+
+
+def _subject(job: Job, finding: Finding) -> TracedBatch | None:
+    """The batch whose peak a finding is about. None if it is about the whole run."""
+    if finding.code in (*ALARMS, NOT_MEASURED, "pile_up", "garbage", "leftover", "fragmentation"):
+        return None
+    return job.steady_worst
 
 
 def comparison_page(compared: Comparison, name_a: str, name_b: str) -> str:
@@ -87,6 +108,7 @@ def comparison_page(compared: Comparison, name_a: str, name_b: str) -> str:
         title="Two runs compared",
         facts=[f"before: {name_a}", f"after: {name_b}"],
         change=verdicts.change(compared),
+        differences=compared.differences,
         cautions=verdicts.cautions(compared),
         movement=verdicts.movement(compared),
         categories=compared.by_category(),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_memviz.model.blocks import Ints, sums, widen
+from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.job import Job, TracedBatch, worst_of
 from lightning_memviz.model.labels import PHASES
 from lightning_memviz.model.retention import thin_history
@@ -32,7 +33,7 @@ class _Words(dict[str, int]):
 
 
 def page_data(job: Job) -> dict[str, Any]:
-    words = _Words({"": 0})
+    words, failure = _Words({"": 0}), Failure.of(job)
     ranks = _detailed_ranks(job)
     batches = _detailed_batches(job, ranks)
     rows = _ROWS_OF_THE_REST // max(len(batches) - 1, 1)
@@ -47,6 +48,8 @@ def page_data(job: Job) -> dict[str, Any]:
         "tracedBatches": len(job.batches),
         "ranks": [{"rank": batch.rank, "categories": batch.by_category} for batch in job.worst_by_rank],
         "histories": {each.rank: _history(each) for each in job.captures if each.rank in ranks and each.history},
+        "growth": _growth(job),
+        "failure": failure and {**failure._asdict(), "sentence": None, "layer": words[failure.layer]},
         "words": [printable(word) for word in words],
     }
 
@@ -59,12 +62,18 @@ def _detailed_ranks(job: Job) -> set[int]:
 
 
 def _detailed_batches(job: Job, ranks: set[int]) -> list[TracedBatch]:
-    """The worst of each rank, then of each stage and device, and then the largest of the others."""
+    """The worst of each rank and the same step on each rank, then the worst of each stage and device, and then the largest of the others."""
     candidates = [batch for batch in job.batches if batch.rank in ranks]
     groups: dict[tuple[int, str, str], list[TracedBatch]] = {}
     for batch in candidates:
         groups.setdefault((batch.rank, batch.table.device, batch.trace.position.stage), []).append(batch)
     wanted = [job.worst, *(batch for batch in job.worst_by_rank if batch.rank in ranks)]
+    moment = job.worst and (job.worst.trace.position.stage, job.worst.trace.position.step, job.worst.table.device)
+    wanted += [
+        each
+        for each in candidates
+        if (each.trace.position.stage, each.trace.position.step, each.table.device) == moment
+    ]
     wanted += [*map(worst_of, groups.values()), *sorted(candidates, key=lambda batch: -batch.held)]
     chosen = set(list(dict.fromkeys(wanted))[:MAX_BATCHES])
     return [batch for batch in candidates if batch in chosen]
@@ -72,6 +81,8 @@ def _detailed_batches(job: Job, ranks: set[int]) -> list[TracedBatch]:
 
 def _view(job: Job, batch: TracedBatch, words: _Words, most_rows: int, most_events: int) -> dict[str, Any]:
     view, sentence = TableView(batch.table), headline(job, batch)
+    if not batch.trace.complete and batch.peak is not None:
+        sentence = f"before it ran out of memory, it reached a {sentence}" if Failure.of(job) else sentence
     return {
         **batch.as_dict(),
         "held": batch.held,
@@ -193,6 +204,7 @@ def _fold(names: list[str], parents: list[int], kept: Any, weight: Ints, words: 
 def _timeline(batch: TracedBatch, view: TableView, words: _Words, most: int) -> dict[str, Any]:
     """Series are given as differences, which are mostly zero."""
     events, layers = view.thinned_events(most), batch.table.layers
+    failed = None if batch.trace.complete else batch.table.failed_at
     return {
         "time": np.diff(widen(batch.table.time_us)[events], prepend=0).tolist(),
         "phase": view.phase_at[events].tolist(),
@@ -200,7 +212,14 @@ def _timeline(batch: TracedBatch, view: TableView, words: _Words, most: int) -> 
         "series": [np.diff(row, prepend=0).tolist() if row.any() else None for row in view.category_totals[:, events]],
         "reserved": None if view.reserved_at is None else np.diff(view.reserved_at[events], prepend=0).tolist(),
         "peak": int(np.searchsorted(events, batch.peak_event)),
+        "failed": None if failed is None else int(np.searchsorted(events, failed, side="right")) - 1,
     }
+
+
+def _growth(job: Job) -> list[dict[str, Any]]:
+    """Of the rank whose holders have grown the most."""
+    capture = max(job.captures, key=lambda each: sum(series.scans[-1].bytes for series in each.growth if series.scans))
+    return [{"name": printable(each.location), "scans": each.scans} for each in capture.growth if each.scans]
 
 
 def _history(capture: Capture) -> list[Any]:

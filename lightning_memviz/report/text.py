@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TextIO
 
 from lightning_memviz.analysis.largest import held_blocks, largest_layers, largest_tensors
+from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import CATEGORIES, HOST, NOT_MEASURED, TRAIN
 from lightning_memviz.model.run import Capture, Finding
@@ -58,6 +59,14 @@ def run_headline(job: Job) -> str:
     return f"peak {format_size(peak.size)} on {printable(setup.device)}{rank}{share} {printable(peak.when)}"
 
 
+def failure_headline(job: Job) -> str | None:
+    if not (failure := Failure.of(job)):
+        return None
+    rank = f"rank {failure.rank}" if job.world_size > 1 else ""
+    where = ", ".join(filter(None, [rank, failure.stage and f"{failure.stage} step {failure.step}"]))
+    return printable(failure.sentence.removesuffix(".") + (f" ({where})." if where else "."))
+
+
 def plan_outcome(capture: Capture) -> str:
     plan, capacity = capture.setup.plan, capture.setup.capacity_bytes or 0
     assert plan
@@ -86,7 +95,9 @@ def peak_location(batch: TracedBatch) -> str:
 
 def summary(job: Job, findings: Sequence[Finding], report: str | None, *, brief: bool = True) -> str:
     worst = job.worst
-    lines = [*filter(None, [plan_verdict(job)]), f"lightning_memviz: {run_headline(job)}"]
+    lines = [*filter(None, [plan_verdict(job)]), f"lightning_memviz: {failure_headline(job) or run_headline(job)}"]
+    if failure_headline(job):
+        lines.append(f"  Until then: {run_headline(job)}")
     if job.untraced_peak and worst:
         lines.append(f"  That moment was not traced. The largest traced batch: {headline(job, worst)}")
     if worst:

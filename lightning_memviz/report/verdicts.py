@@ -15,6 +15,9 @@ _ROWS = 12
 
 def change(compared: Comparison) -> str:
     a, b, delta = compared.a.held, compared.b.held, compared.delta_bytes
+    if any(compared.failures):
+        which = "Both runs" if all(compared.failures) else f"The {'first' if compared.failures[0] else 'second'} run"
+        return f"{which} ran out of memory, so the peaks cannot be compared."
     if not delta:
         return f"The peak is unchanged, at {format_size(a)}."
     share = f", {delta / a:+.1%}" if a else ""
@@ -23,21 +26,32 @@ def change(compared: Comparison) -> str:
 
 
 def movement(compared: Comparison) -> str:
+    if any(compared.failures):
+        sizes = f"{format_size(compared.a.held)} before and {format_size(compared.b.held)} after"
+        return f"A failed run's figures are only how far it got: {sizes}."
     if not compared.peak_moved:
         return f"It stays in {compared.a.peak_phase}."
     return f"It moved to another phase: it was {peak_location(compared.a)}, and is now {peak_location(compared.b)}."
 
 
 def cautions(compared: Comparison) -> list[str]:
-    return [
-        f"The {which} run is a plan for {printable(plan.gpu)}: it {plan_outcome(batch.capture)}."
-        for which, batch in (("first", compared.a), ("second", compared.b))
-        if (plan := batch.capture.setup.plan)
-    ]
+    found = []
+    sides = zip(("first", "second"), (compared.a, compared.b), compared.failures, compared.untraced_peaks, strict=True)
+    for which, batch, failure, untraced in sides:
+        if failure:
+            found.append(f"The {which} run: {printable(failure.sentence)}")
+        if plan := batch.capture.setup.plan:
+            found.append(f"The {which} run is a plan for {printable(plan.gpu)}: it {plan_outcome(batch.capture)}.")
+        if untraced:
+            found.append(f"The {which} run reached {format_size(untraced)} at a moment that was not traced.")
+    return found
 
 
 def comparison(compared: Comparison) -> str:
     lines = [change(compared), movement(compared), *cautions(compared)]
+    if differences := compared.differences:
+        lines += ["", "The runs differ in:"]
+        lines += [printable(f"  {name}: {a} before, {b} after") for name, (a, b) in differences.items()]
     lines += ["", *_table("By category", compared.by_category(), by_layer=False)]
     if layers := compared.by_layer():
         lines += ["", *_table("By layer", layers)]

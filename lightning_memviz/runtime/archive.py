@@ -14,7 +14,7 @@ from lightning_memviz.runtime.exchange import Announcement, Exchange, RankPayloa
 from lightning_memviz.runtime.guard import Guard
 from lightning_memviz.store import codec
 from lightning_memviz.store.files import FsPath
-from lightning_memviz.store.folder import RankFiles, capture_file, claim
+from lightning_memviz.store.folder import RankFiles, capture_file, claim, run_name
 from lightning_memviz.store.reader import read_run
 
 WRITING = "write its files"
@@ -122,6 +122,7 @@ class Archive:
                 run = self.exchange.join(ANNOUNCEMENT_SECONDS) or run
             self._capture.run_id = run.run_id
             self._folder, self._is_shared = claim(FsPath.of(dirpath or run.folder), run.run_id, self._capture.rank)
+            self._capture.setup.name = run_name(self._folder)
         finally:
             self._claimed.set()
 

@@ -2,10 +2,14 @@
 
 import numbers
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_memviz.model.labels import SANITY_CHECK
+
 DEFAULT_LOG_EVERY_N_STEPS = 50
+_STAGES = {"fit": ("train", "validate"), **{name: (name,) for name in ("train", "validate", "test", "predict")}}
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Options:
     trace_every_n_steps: int | None
     log_every_n_steps: int | None
     verbose: bool
+    stages: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.dirpath is not None and not isinstance(self.dirpath, str | os.PathLike):
@@ -27,6 +32,13 @@ class Options:
                 _check_count(name, getattr(self, name), 1)
         if not isinstance(self.verbose, bool):
             raise TypeError(f"verbose must be True or False, got {self.verbose!r}")
+        if self.stages is not None:
+            object.__setattr__(self, "stages", _checked_stages(self.stages))
+
+    def measures(self, stage: str) -> bool:
+        """For a batch's stage, or for the name of a Trainer's method."""
+        wanted = {each for name in self.stages or _STAGES for each in _STAGES[name]}
+        return not wanted.isdisjoint(_STAGES["validate" if stage == SANITY_CHECK else stage])
 
     @property
     def folder(self) -> str | None:
@@ -36,6 +48,15 @@ class Options:
         """With built-in types alone."""
         counts = {name: int(value) for name, value in vars(self).items() if "steps" in name and value is not None}
         return {**vars(self), **counts, "dirpath": self.folder}
+
+
+def _checked_stages(given: object) -> list[str]:
+    if not isinstance(given, str | list | tuple | set | frozenset):
+        raise TypeError(f"stages must be a name, a list of names or None, got {given!r}")
+    stages = [given] if isinstance(given, str) else list(given)
+    if not stages or not all(isinstance(each, str) and each in _STAGES for each in stages):
+        raise ValueError(f"stages must be one or more of {', '.join(_STAGES)}; got {given!r}")
+    return [name for name in _STAGES if name in stages]
 
 
 def _check_count(name: str, value: object, least: int) -> None:

@@ -100,6 +100,9 @@ class Recorder:
     @_guarded
     def batch_start(self, adapter: TrainingAdapter, stage: str, batch: Any, batch_idx: int | None = None) -> None:
         self._forget_caught_errors()
+        if not self._options.measures(stage):
+            self._batches.settle(adapter)
+            return
         self._leaks.before_batch(adapter, stage, batch)
         self._batches.start(adapter, stage, batch, batch_idx)
 
@@ -126,6 +129,8 @@ class Recorder:
     @_guarded
     def epoch_end_hooks(self, adapter: TrainingAdapter, stage: str) -> None:
         """The user's hooks for the end of an epoch are about to run."""
+        if not self._options.measures(stage):
+            return
         self._leaks.at_epoch_end(adapter, stage)
         self._archive.save_state()
         self._batches.epoch_ends(adapter, stage, "hook")

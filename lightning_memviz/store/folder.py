@@ -58,6 +58,11 @@ def _is_taken(folder: FsPath, run_id: str) -> bool:
     return has_other_bid or any(name in _OUTPUTS or RANK_ENTRY.fullmatch(name) for name in names)
 
 
+def run_name(folder: FsPath) -> str:
+    """Such as ``lightning_logs/version_3``."""
+    return "/".join(folder.path.removesuffix("/memviz").strip("/").split("/")[-2:])
+
+
 def capture_file(folder: FsPath, rank: int) -> FsPath:
     return folder / f"rank{rank}.memviz.json.gz"
 

@@ -15,12 +15,10 @@ from lightning_memviz.store.folder import MARKER, RANK_ENTRY
 MAX_SEARCH_DEPTH = 4
 
 
-def newest_run(parent: FsPath) -> FsPath | None:
-    """``parent`` if it holds a run, else the run below it that started last."""
+def runs_in(parent: FsPath) -> list[FsPath]:
+    """``parent`` if it holds a run, else the runs below it. The one that started last comes last."""
     runs = list(_runs(parent, MAX_SEARCH_DEPTH))
-    if len(runs) < 2:
-        return runs[0] if runs else None
-    return max(runs, key=_started)
+    return runs if len(runs) < 2 else sorted(runs, key=_started)
 
 
 def read_run(folder: FsPath, skip: Container[int] = ()) -> tuple[list[Capture], list[Finding]]:

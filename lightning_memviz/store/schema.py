@@ -145,6 +145,7 @@ _SETUP = Record(
     bucket_elements=("bucket_elements", INTEGER),
     trained_elements=("trained_elements", INTEGER),
     plan=("plan", Optional(_PLAN)),
+    name=("name", Optional(TEXT, "")),
     precision=("precision", Optional(TEXT, "")),
     untrained_layers=("untrained_layers", Optional(_TEXTS, ())),
     layers_off_the_gradients_path=("layers_off_the_gradients_path", Optional(_TEXTS, ())),

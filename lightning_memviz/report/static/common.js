@@ -12,12 +12,46 @@ function el(tag, properties = {}, ...children) {
 }
 
 // As units.format_size, which rounds a half to the even digit.
-function size(bytes) {
+function rounded(bytes) {
   const [unit, scale, digits] = UNITS.find((each) => Math.abs(bytes) >= each[1]) || ["B", 1, 0];
   const format = { minimumFractionDigits: digits, maximumFractionDigits: digits, roundingMode: "halfEven" };
-  size.formats ??= [];
-  size.formats[digits] ??= new Intl.NumberFormat("en-US", { ...format, useGrouping: scale > 1 });
-  return `${size.formats[digits].format(bytes / scale)} ${unit}`;
+  rounded.formats ??= [];
+  rounded.formats[digits] ??= new Intl.NumberFormat("en-US", { ...format, useGrouping: scale > 1 });
+  return `${rounded.formats[digits].format(bytes / scale)} ${unit}`;
+}
+
+const size = (bytes) => (byId("exact").checked ? `${bytes.toLocaleString("en-US")} B` : rounded(bytes));
+
+// Redrawing replaces elements. The one that had the focus hands it to its successor, which has the same `data-focus`.
+function keepingFocus(redraw, fallback = null) {
+  const before = document.activeElement, key = before?.dataset.focus;
+  redraw();
+  if (key === undefined || before.isConnected) return;
+  const successor = [...document.querySelectorAll("[data-focus]:not(:disabled)")].find((each) => each.dataset.focus === key);
+  (successor ?? fallback?.())?.focus({ preventScroll: true });
+}
+
+function button(key, properties, ...children) {
+  const made = el("button", { type: "button", ...properties }, ...children);
+  made.dataset.focus = key;
+  return made;
+}
+
+const ruler = el("canvas").getContext("2d");
+function textWidth(text, pixels) {
+  ruler.font = `${pixels}px ${(textWidth.family ??= getComputedStyle(document.body).fontFamily)}`;
+  return ruler.measureText(text).width;
+}
+
+// A label that fits, and keeps its block's number. A stump of a word would say nothing, so that is left out.
+function fitted(name, width, pixels) {
+  if (textWidth(name, pixels) <= width) return name;
+  const [, start, number = ""] = name.match(/^(.*?)(\.\d+)?$/s);
+  for (let length = Math.min(start.length, 60) - 1; length >= 4; length--) {
+    const label = `${start.slice(0, length)}…${number}`;
+    if (textWidth(label, pixels) <= width) return label;
+  }
+  return textWidth(number.slice(1), pixels) <= width ? number.slice(1) : "";
 }
 
 function share(part, whole) {
@@ -25,7 +59,7 @@ function share(part, whole) {
   return fraction > 0 && fraction < 0.005 ? "<1%" : `${Math.round(fraction * 100)}%`;
 }
 
-const count = (number, noun) => `${number.toLocaleString("en-US")} ${noun}${number === 1 ? "" : "s"}`;
+const count = (number, noun, plural = `${noun}s`) => `${number.toLocaleString("en-US")} ${number === 1 ? noun : plural}`;
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const channels = (colour) => [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
 
@@ -64,7 +98,7 @@ function keyEntry({ name, bytes, colour, meaning }, whole) {
 function tip(title, note, rows = []) {
   const lines = rows.map(([category, name, bytes]) =>
     el("div", {}, category === null ? null : swatch(category), name, el("b", {}, size(bytes))));
-  return el("div", { className: "tip", style: "display:block" }, el("strong", {}, title), el("div", {}, note), ...lines);
+  return el("div", { className: "tip", role: "status", style: "display:block" }, el("strong", {}, title), el("div", {}, note), ...lines);
 }
 
 function categoryRows(sizes) {
@@ -88,6 +122,25 @@ function draw(id, extra, onClick) {
   chart.off("click");
   if (onClick) chart.on("click", onClick);
   return chart;
+}
+
+// The arrow keys, Home and End move through `length` points. Enter chooses one.
+function onKeys(id, length, goTo, choose = null, first = 0) {
+  let at = null;
+  byId(id).onkeydown = (event) => {
+    const stride = event.shiftKey ? 10 : 1;
+    const next = { ArrowLeft: at - stride, ArrowRight: at + stride, Home: 0, End: length - 1 }[event.key];
+    if (event.key === "Enter" && at !== null) choose?.(at);
+    if (next === undefined || event.altKey) return;
+    event.preventDefault();
+    goTo((at = at === null && event.key.startsWith("Arrow") ? first : Math.min(Math.max(next, 0), length - 1)));
+  };
+}
+
+function tipsByKeys(id, length, choose = null, first = 0) {
+  const chart = echarts.getInstanceByDom(byId(id));
+  onKeys(id, length, (dataIndex) => chart.dispatchAction({ type: "showTip", seriesIndex: 0, dataIndex }), choose, first);
+  byId(id).onblur = () => chart.dispatchAction({ type: "hideTip" });
 }
 
 function axis(extra = {}) {
@@ -117,6 +170,9 @@ function start(redraw) {
   const system = matchMedia("(prefers-color-scheme: dark)");
   system.addEventListener("change", () => setTheme(system.matches));
   byId("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
+  byId("exact").onchange = redraw;
+  // TensorBoard's tab says which theme TensorBoard has.
+  addEventListener("message", ({ source, data }) => source === parent && typeof data?.isDark === "boolean" && setTheme(data.isDark));
   setTheme(system.matches);
   let width = document.body.clientWidth;
   new ResizeObserver(() => {

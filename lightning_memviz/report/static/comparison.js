@@ -1,5 +1,9 @@
 // The two charts of the comparison page.
 start(() => {
+  for (const cell of document.querySelectorAll("[data-size]")) {
+    const bytes = +cell.dataset.size;
+    cell.textContent = ("signed" in cell.dataset && bytes > 0 ? "+" : "") + size(bytes);
+  }
   const grid = { left: 8, right: 30, top: 6, bottom: 6, containLabel: true };
   const runs = ["before", "after"];
   draw("peaks", {
@@ -14,8 +18,7 @@ start(() => {
   const deltas = DATA.changes.map((change) => change[2]);
   const labels = DATA.changes.map(([layer, category]) => `${layer} · ${LEGEND[category].name}`);
   // ECharts' own guess at the labels' room cuts off their beginnings.
-  const ruler = Object.assign(el("canvas").getContext("2d"), { font: `12px ${getComputedStyle(document.body).fontFamily}` });
-  const longest = Math.max(...labels.map((label) => ruler.measureText(label).width));
+  const longest = Math.max(...labels.map((label) => textWidth(label, 12)));
   const width = Math.min(longest + 16, 420, byId("changes").clientWidth * 0.5);
   byId("changes").style.height = `${40 + 26 * labels.length}px`;
   draw("changes", {

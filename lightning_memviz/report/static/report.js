@@ -1,12 +1,19 @@
 // The answer at the top, the selectors, and the wiring between the parts.
-let current = DATA.views[DATA.worst];
+let current;
 
 function drawAnswer(view) {
   const isWorst = view === DATA.views[DATA.worst], measured = view.peak_bytes !== null;
   const which = !measured ? "Tensor scan only" : isWorst ? "The highest peak of the traced batches" : "The selected batch";
   byId("which").textContent = which + (view.complete ? "" : ", cut short by an error");
-  const [before, ...after] = view.sentence.split(size(view.held));
-  byId("sentence").replaceChildren(before, ...(after.length ? [el("b", {}, size(view.held)), after.join(size(view.held))] : []));
+  const [before, ...after] = view.sentence.split(rounded(view.held));
+  byId("sentence").replaceChildren(before, ...(after.length ? [el("b", {}, size(view.held)), after.join(rounded(view.held))] : []));
+
+  for (const about of document.querySelectorAll(".about")) {
+    const subject = viewOf(about.dataset), link = about.querySelector("button");
+    link.hidden = !subject || subject === view;
+    link.onclick = () => { show(subject); byId("batch").focus(); };
+    about.parentElement.classList.toggle("elsewhere", subject !== view);
+  }
 
   const rows = categoryRows(view.categories);
   drawBar("bar", rows.map(([i, , bytes]) => ({ ...LEGEND[i], bytes })));
@@ -21,10 +28,10 @@ function drawAnswer(view) {
 
 const highest = (views) => views.reduce((a, b) => (b.held > a.held ? b : a));
 
-// Keeps the device and stage where the new choice has them, and takes its highest batch.
+// Keeps all else that the new choice has too, and takes the highest batch that is left.
 function choose(key, value) {
   let views = DATA.views.filter((view) => String(view[key]) === String(value));
-  for (const other of ["rank", "device", "stage"]) {
+  for (const other of ["rank", "device", "stage", ...(key === "stage" ? [] : ["step", "batch_idx"])]) {
     const same = views.filter((view) => view[other] === current[other]);
     if (same.length) views = same;
   }
@@ -33,9 +40,10 @@ function choose(key, value) {
 
 function drawSelectors() {
   let views = DATA.views;
+  const peaks = new Set(DATA.ranks.map((each) => sum(each.categories)));
   for (const key of ["rank", "device", "stage"]) {
     const values = [...new Set(views.map((view) => view[key]))];
-    const isWorst = (value) => key === "rank" && values.length > 1 && value === DATA.views[DATA.worst].rank;
+    const isWorst = (value) => key === "rank" && peaks.size > 1 && value === DATA.views[DATA.worst].rank;
     byId(key).replaceChildren(...values.map((value) => new Option(isWorst(value) ? `${value} (worst)` : value, value, false, value === current[key])));
     byId(key).onchange = () => choose(key, byId(key).value);
     views = views.filter((view) => view[key] === current[key]);
@@ -53,8 +61,9 @@ function drawSelectors() {
 
 function show(view) {
   current = view;
-  treeState.path = [];
+  Object.assign(timelineState, { start: 0, end: 100 });
   redraw();
+  saveView({ isNewEntry: true });
 }
 
 function redraw() {
@@ -66,16 +75,18 @@ function redraw() {
     drawTimeline(current);
     drawTable(current);
   }
+  drawGrowth();
   drawDevice(current);
   drawRanks(current?.rank, (rank) => choose("rank", rank));
   drawHistory(current?.rank ?? Object.keys(DATA.histories)[0]);
 }
 
 for (const key of ["show", "group", "moment"]) {
-  for (const button of byId(key).children) {
-    button.onclick = () => {
-      Object.assign(treeState, { [key]: button.value, path: [] });
+  for (const choice of byId(key).children) {
+    choice.onclick = () => {
+      Object.assign(treeState, { [key]: choice.value }, key === "moment" ? {} : { path: [] });
       drawTree(current);
+      saveView();
     };
   }
 }
@@ -85,5 +96,10 @@ for (const [id, openAll] of [["unfold", true], ["fold", false]]) {
     drawTable(current);
   };
 }
-byId("search").oninput = byId("repeat").onchange = () => drawTable(current);
-start(redraw);
+byId("search").oninput = byId("repeat").onchange = byId("columns").onchange = () => {
+  drawTable(current);
+  saveView();
+};
+addEventListener("popstate", () => { restoreView(); redraw(); });
+restoreView();
+start(() => keepingFocus(redraw));

@@ -1,78 +1,8 @@
-// The charts with axes: a batch's timeline, the ranks, and the whole run.
+// The charts with axes: the ranks, the whole run, and what grows in it.
 const GRID = { left: 8, right: 16, top: 30, bottom: 28, containLabel: true };
-
-function runningSum(differences) {
-  let total = 0;
-  return differences.map((difference) => (total += difference));
-}
 
 function drawKey(id, present) {
   byId(id).replaceChildren(...LEGEND.flatMap((entry, i) => (present(i) ? [el("span", {}, swatch(i), entry.name)] : [])));
-}
-
-function drawTimeline(view) {
-  const timeline = view.timeline;
-  byId("timeline-section").hidden = !timeline || timeline.time.length < 2;
-  if (byId("timeline-section").hidden) return;
-  const times = runningSum(timeline.time).map((microseconds) => microseconds / 1000);
-  const levels = timeline.series.map((series) => series && runningSum(series));
-  const reserved = timeline.reserved && runningSum(timeline.reserved);
-  const end = times.at(-1), width = byId("timeline").clientWidth - 90;
-
-  const bands = [];
-  timeline.phase.forEach((phase, i) => {
-    if (phase !== bands.at(-1)?.phase) bands.push({ phase, from: times[i] });
-    bands.at(-1).to = times[i + 1] ?? end;
-  });
-  const markArea = {
-    z: 1,
-    silent: true,
-    data: bands.map(({ phase, from, to }) => [{
-      xAxis: from,
-      itemStyle: { color: themed("soft"), opacity: [0.02, 0.13, 0.06, 0][phase] },
-      label: { show: ((to - from) / end) * width > 62, formatter: DATA.phases[phase], color: themed("soft"), opacity: 1, position: "top" },
-    }, { xAxis: to }]),
-  };
-  const at = times[timeline.peak];
-  const markPoint = {
-    z: 20,
-    silent: true,
-    symbol: "circle",
-    symbolSize: 9,
-    itemStyle: { color: themed("ink"), borderColor: themed("card"), borderWidth: 2 },
-    label: {
-      show: true, formatter: `peak ${size(view.held)}`, color: themed("ink"), fontWeight: 700, position: "top",
-      align: at > 0.9 * end ? "right" : at < 0.1 * end ? "left" : "center",
-    },
-    data: [{ coord: [at, view.held] }],
-  };
-  const steps = (level) => level.flatMap((bytes, moment) => [[times[moment], bytes], [times[moment + 1] ?? end, bytes]]);
-  const stacked = (top) => times.map((_, moment) => sum(levels.slice(0, top + 1).map((level) => (level ? level[moment] : 0))));
-  const series = DATA.charts.timeline.series.flatMap((template, i) => (
-    levels[i] ? [{ ...template, data: steps(stacked(i)), emphasis: { disabled: true } }] : []));
-  if (series.length) Object.assign(series[0], { markArea, markPoint });
-  const grey = { color: themed("soft") };
-  if (reserved) series.push(merge(DATA.charts.timeline.series.at(-1), { data: steps(reserved), lineStyle: grey, itemStyle: grey }));
-
-  const formatter = ([{ dataIndex }]) => {
-    const i = Math.floor(dataIndex / 2);
-    const sizes = levels.map((level) => (level ? level[i] : 0));
-    const note = `${DATA.phases[timeline.phase[i]]}, at ${times[i].toFixed(1)} ms`;
-    const totals = reserved ? [[null, "reserved", reserved[i]], [null, "allocated", sum(sizes)]] : [[null, "total", sum(sizes)]];
-    return tip(DATA.words[timeline.layer[i]] || "(top level)", note, [...totals, ...categoryRows(sizes)]);
-  };
-  const [slider, inside] = DATA.charts.timeline.dataZoom;
-  const handles = { height: 18, bottom: 6, showDetail: false, showDataShadow: false, brushSelect: false, borderColor: themed("line"), fillerColor: `${themed("accent")}22` };
-  drawKey("timeline-key", (i) => levels[i]);
-  if (reserved) byId("timeline-key").append(el("span", {}, el("i", { style: `border-top-style:dashed;color:${grey.color}` }), "reserved by torch"));
-  draw("timeline", {
-    grid: { ...GRID, bottom: 34 },
-    xAxis: axis({ min: 0, max: end, axisLabel: { showMaxLabel: false, formatter: (ms) => (end > 3000 ? `${+(ms / 1000).toFixed(3)} s` : `${+ms.toFixed(2)} ms`) } }),
-    yAxis: bytesAxis(0, Math.max(view.held * 1.1, ...(reserved || []))),
-    dataZoom: [{ ...slider, ...handles }, { ...inside, zoomOnMouseWheel: "ctrl", moveOnMouseWheel: false }],
-    tooltip: { formatter, axisPointer: { z: 20 } },
-    series,
-  });
 }
 
 function drawRanks(selected, select) {
@@ -109,6 +39,7 @@ function drawRanks(selected, select) {
     tooltip: { formatter, axisPointer: { type: "shadow" } },
     series,
   }, ({ dataIndex }) => select(bars[dataIndex].rank));
+  tipsByKeys("ranks", bars.length, (index) => select(bars[index].rank), Math.max(chosen, 0));
 }
 
 function drawHistory(rank) {
@@ -138,4 +69,22 @@ function drawHistory(rank) {
       itemStyle: { color },
     })),
   });
+  tipsByKeys("history", samples.length);
+}
+
+function drawGrowth() {
+  byId("growth-panel").hidden = !DATA.growth.length;
+  if (!DATA.growth.length) return;
+  const colours = [themed("alarm"), ...LEGEND.map((entry) => entry.colour)];
+  const lines = DATA.growth.map((line, i) => ({ ...line, color: colours[i % colours.length] }));
+  byId("growth-key").replaceChildren(...lines.map(({ name, color }) => el("span", {}, el("i", { style: `color:${color}` }), name)));
+  const formatter = (points) => tip(`After ${count(points[0].value[0], "batch", "batches")}`, "", points.map((point) => [null, lines[point.seriesIndex].name, point.value[1]]));
+  draw("growth", {
+    grid: { ...GRID, top: 14 },
+    xAxis: axis({ name: "batches, of all stages", min: 0, minInterval: 1 }),
+    yAxis: bytesAxis(0, Math.max(...lines.flatMap((line) => line.scans.map((scan) => scan[1])))),
+    tooltip: { formatter },
+    series: lines.map(({ scans, color }) => merge(DATA.charts.growth.series[0], { data: scans, lineStyle: { color }, itemStyle: { color } })),
+  });
+  tipsByKeys("growth", lines[0].scans.length);
 }

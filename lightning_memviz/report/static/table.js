@@ -24,23 +24,38 @@ function grouped(members, name, path) {
   return { name, path, children, rows, peak: add("peak"), max: add("max"), copies: members.length, compiled: members[0].compiled };
 }
 
-function ownPart(node, name) {
+function ownPart(node) {
+  const name = node.path ? "(own)" : "(top level)";
   const add = (key) => LEGEND.map((_, i) => sum(node.rows.filter((row) => row.category === i).map((row) => row[key])));
   return { name, path: node.path ? `${node.path} ${name}` : name, children: [], rows: [], peak: add("peak"), max: add("max") };
 }
 
-function drawTable(view) {
+// The outermost layers that match: what lies inside them is in their totals. A * stands for any block's number.
+function matches(root, query) {
+  const pattern = new RegExp(query.replace(/[^\w*]/g, "\\$&").replaceAll("*", "(\\*|\\d+)"), "i");
+  const search = (node) => (pattern.test(node.path) ? [node] : node.children.flatMap(search));
+  return [...root.children, ...(root.rows.length ? [ownPart(root)] : [])].flatMap(search);
+}
+
+const drawTable = (view) => keepingFocus(() => fillTable(view));
+
+function fillTable(view) {
   const measured = view.peak_bytes !== null, moment = measured ? "peak" : "max";
   const layers = layersOf(view);
   const root = byId("repeat").checked ? (view.grouped ??= grouped([layers], "", "")) : layers;
-  const query = byId("search").value.trim().toLowerCase();
+  const query = byId("search").value.trim();
   const whole = sum(root[moment]);
+  const categories = categoryRows(root[moment]), width = byId("layers").parentElement.clientWidth;
+  const cellWidth = byId("exact").checked ? 130 : 112;
+  const room = byId("columns").checked ? Infinity : Math.max(Math.floor((width - 330) / cellWidth) - 2, 0);
+  // Where some categories have no column, each row names its largest.
+  const fitting = room < categories.length ? Math.max(room - 2, 0) : room, hidden = categories.slice(fitting);
   const columns = [
     { key: "name", title: "Layer" },
     ...(measured ? [{ key: "peak", title: "At the peak", of: (node) => sum(node.peak) }] : []),
-    { key: "share", title: "Share" },
-    ...categoryRows(root[moment]).filter((row) => row[2] > whole / 500).slice(0, 6).map(([category, title], i) => (
-      { key: title, title, category, room: i < 4 ? "wide" : "wider", of: (node) => node[moment][category] })),
+    ...(room || !hidden.length ? [{ key: "share", title: "Share" }] : []),
+    ...(hidden.length ? [{ key: "largest", title: "Largest category" }] : []),
+    ...categories.slice(0, fitting).map(([category, title]) => ({ key: title, title, category, of: (node) => node[moment][category] })),
     { key: "max", title: "Sum of maxima", of: (node) => sum(node.max) },
   ];
   const sorter = columns.find((column) => column.key === tableState.sort) || columns.find((column) => column.key === moment);
@@ -54,18 +69,18 @@ function drawTable(view) {
       tableState.sort = column.key;
       drawTable(view);
     };
-    const label = column.key === "share" ? column.title : el("button", { type: "button", onclick }, column.title);
-    const cell = el("th", { className: column.room || "" }, "category" in column ? swatch(column.category) : null, label);
+    const label = column.of || column.key === "name" ? button(`sort ${column.key}`, { onclick }, column.title) : column.title;
+    const cell = el("th", { className: column.key === "largest" ? "text" : "" }, "category" in column ? swatch(column.category) : null, label);
     if (column === sorter) cell.setAttribute("aria-sort", tableState.descending ? "descending" : "ascending");
     return cell;
   })));
 
   const rows = [];
-  const addRow = (node, label, depth, button) => {
+  const addRow = (node, label, depth, control) => {
     const notes = [node.copies > 1 ? `× ${node.copies}` : "", node.compiled ? "compiled" : ""].filter(Boolean);
     const cells = columns.map((column) => {
       if (column.key === "name") {
-        const cell = el("td", { className: "name", style: `padding-left:${4 + 14 * depth}px` }, button || el("span", { className: "leaf" }), label);
+        const cell = el("td", { className: "name", style: `padding-left:${4 + 14 * depth}px` }, control || el("span", { className: "leaf" }), label);
         cell.append(...notes.map((note) => el("small", {}, note)));
         return cell;
       }
@@ -73,15 +88,19 @@ function drawTable(view) {
         const parts = categoryRows(node[moment]).map(([i, , bytes]) => el("div", { style: `width:${(100 * bytes) / whole}%;background:${LEGEND[i].colour}` }));
         return el("td", { className: "share", title: share(sum(node[moment]), whole) }, el("div", { className: "minibar" }, ...parts));
       }
+      if (column.key === "largest") {
+        const [largest] = categoryRows(node[moment]);
+        return el("td", { className: "text largest" }, ...(largest ? [swatch(largest[0]), `${largest[1]} `, el("span", {}, size(largest[2]))] : []));
+      }
       const bytes = column.of(node);
-      const cell = el("td", { className: `${column.room || ""} ${bytes ? "" : "zero"}`, title: count(bytes, "byte") }, bytes ? size(bytes) : "–");
+      const cell = el("td", { className: bytes ? "" : "zero", title: count(bytes, "byte") }, bytes ? size(bytes) : "–");
       Object.assign(cell.dataset, { column: column.key, bytes });
       return cell;
     });
     rows.push(el("tr", {}, ...cells));
     rows.at(-1).dataset.path = node.path;
   };
-  const toggle = (text, label, change) => el("button", { type: "button", ariaLabel: label, onclick: () => { change(); drawTable(view); } }, text);
+  const toggle = (key, text, label, change) => button(`fold ${key}`, { ariaLabel: label, onclick: () => { change(); drawTable(view); } }, text);
   const addList = (nodes, key, depth, add) => {
     const ordered = sorted(nodes), most = tableState.shown.get(key) || PAGE;
     let next = 0;
@@ -89,24 +108,25 @@ function drawTable(view) {
     const rest = ordered.slice(next);
     if (!rest.length) return;
     const total = (which) => LEGEND.map((_, i) => sum(rest.map((node) => node[which][i])));
-    const more = toggle("+", "Show more", () => tableState.shown.set(key, next + 5 * PAGE));
+    const more = toggle(`${key} more`, "+", "Show more", () => tableState.shown.set(key, next + 5 * PAGE));
     addRow({ path: `${key} more`, peak: total("peak"), max: total("max") }, `${rest.length.toLocaleString("en-US")} more`, depth, more);
   };
+  const addNode = (node, label, depth, opensByItself) => {
+    const isOpen = node.children.length && (tableState.open.get(node.path) ?? opensByItself);
+    const control = node.children.length ? toggle(node.path, isOpen ? "▾" : "▸", `${isOpen ? "Fold" : "Unfold"} ${node.path}`, () => tableState.open.set(node.path, !isOpen)) : null;
+    addRow(node, label, depth, control);
+    if (isOpen) addChildren(node, depth + 1);
+  };
   const addChildren = (parent, depth) => {
-    const own = parent.rows.length ? [ownPart(parent, parent === root ? "(top level)" : "(own)")] : [];
-    addList([...parent.children, ...own], parent.path, depth, (node) => {
-      const large = sum(node[moment]) > whole / 4 && depth < 4;
-      const isOpen = node.children.length && (tableState.open.get(node.path) ?? tableState.openAll ?? large);
-      const button = node.children.length ? toggle(isOpen ? "▾" : "▸", isOpen ? "Fold" : "Unfold", () => tableState.open.set(node.path, !isOpen)) : null;
-      addRow(node, node.name, depth, button);
-      if (isOpen) addChildren(node, depth + 1);
-    });
+    const own = parent.rows.length ? [ownPart(parent)] : [];
+    addList([...parent.children, ...own], parent.path, depth, (node) => (
+      addNode(node, node.name, depth, tableState.openAll ?? (sum(node[moment]) > whole / 4 && depth < 4))));
   };
 
   if (query) {
-    // The outermost layers that match: what lies inside them matches too, and is in their totals.
-    const matches = (node) => (node.path.toLowerCase().includes(query) ? [node] : node.children.flatMap(matches));
-    addList(matches(root), `?${query}`, 0, (node) => addRow(node, node.path, 0, null));
+    // A number names one block, which a group does not have.
+    const found = [root, layers].map((tree) => matches(tree, query)).find((each) => each.length) ?? [];
+    addList(found, `?${query}`, 0, (node) => addNode(node, node.path, 0, false));
     if (!rows.length) rows.push(el("tr", {}, el("td", { colSpan: columns.length }, "No layer matches.")));
   } else {
     addRow(root, "All", 0, null);
@@ -114,5 +134,6 @@ function drawTable(view) {
   }
   byId("layers").tBodies[0].replaceChildren(...rows);
   byId("table-hint").textContent = "A row includes the layers inside it; “(own)” is what a layer holds itself. "
-    + "“Sum of maxima” adds up the most that each of its parts held at any moment.";
+    + "“Sum of maxima” adds up the most that each of its parts held at any moment."
+    + (hidden.length ? ` There is no room for the columns ${hidden.map((row) => row[1]).join(", ")}: “All categories” shows them.` : "");
 }

@@ -1,4 +1,4 @@
-// The sunburst and the treemap: two drawings of one tree, which drill down together.
+// The tree of a batch, and going into its parts. `path` has the titles of the parts that the reader has gone into.
 const treeState = { show: "all", group: "category", moment: "peak", path: [] };
 const RINGS = 4;
 const SMALLEST_SHARE = 0.006;
@@ -56,8 +56,8 @@ function branchOf(layer, only, moment, name = shortName(layer)) {
   };
   const sizes = pick(layer[moment]);
   const open = () => [...inner.map((child) => branchOf(child, only, moment)), ...ownBranches()];
-  const within = (node) => [...node.tensors, ...node.children.flatMap(within)];
-  const tensors = () => within(layer).filter((each) => only === null || each.category === only);
+  const inside = (node) => [...node.tensors, ...node.children.flatMap(inside)];
+  const tensors = () => inside(layer).filter((each) => only === null || each.category === only);
   return { name, title: title + (layer.compiled ? " (compiled)" : ""), sizes, value: sum(sizes), category: only, tensors, open };
 }
 
@@ -95,6 +95,24 @@ function visibleChildren(branch, whole) {
   return [...shown, { name, title, sizes, value: sum(sizes), category: branch.category, remainder: true, tensors: () => rest.flatMap((child) => child.tensors()), open: () => rest }];
 }
 
+// As far along the path as this batch and moment have it. A part may have moved into or out of a remainder.
+function trailTo(view, titles) {
+  const trail = [rootBranch(view)];
+  for (const title of titles) {
+    const last = trail.at(-1), wholes = trail.map((each) => each.value);
+    const parts = [...(last.remainder ? last.open() : opened(last)), ...wholes.flatMap((whole) => visibleChildren(last, whole))];
+    const next = parts.find((part) => part.title === title) ?? within(last, title);
+    if (next) trail.push(next);
+  }
+  return trail;
+}
+
+// A container with one child at this moment is skipped, so the part may lie deeper.
+function within(branch, title) {
+  const outer = branch.open().find((part) => title === part.title || title.startsWith(`${part.title}.`));
+  return !outer || outer.title === title ? outer : within(outer, title);
+}
+
 function drawTree(view) {
   if (view.peak_bytes === null) treeState.moment = "max";
   // Lines are known only at the peak. With one category shown, the first two groupings are the same.
@@ -102,26 +120,30 @@ function drawTree(view) {
   if (treeState.group === "line" && !hasLines) treeState.group = "category";
   const isUseless = (value) => (value === "line" ? !hasLines : treeState.show !== "all" && treeState.group !== "line");
   for (const key of ["show", "group", "moment"]) {
-    for (const button of byId(key).children) {
-      button.setAttribute("aria-pressed", button.value === treeState[key]);
-      button.disabled = (key === "group" && isUseless(button.value)) || (button.value === "peak" && view.peak_bytes === null);
+    for (const choice of byId(key).children) {
+      choice.setAttribute("aria-pressed", choice.value === treeState[key]);
+      choice.disabled = (key === "group" && isUseless(choice.value)) || (choice.value === "peak" && view.peak_bytes === null);
     }
   }
-  const trail = [rootBranch(view), ...treeState.path];
+  const trail = trailTo(view, treeState.path);
   const root = trail.at(-1);
   const goTo = (path) => {
-    treeState.path = path;
-    drawTree(view);
+    treeState.path = path.map((branch) => branch.title);
+    keepingFocus(() => drawTree(view), () => byId("parts").firstElementChild ?? byId("crumbs"));
+    saveView();
   };
   byId("crumbs").replaceChildren(...trail.flatMap((branch, i) => [
     i ? " › " : "",
-    el("button", { type: "button", disabled: branch === root, onclick: () => goTo(trail.slice(1, i + 1)) }, branch.name),
+    button(`crumb ${i}`, { disabled: branch === root, onclick: () => goTo(trail.slice(1, i + 1)) }, branch.name),
   ]), ` ${size(root.value)}`);
   byId("tree-hint").textContent = `${treeState.moment === "peak"
     ? "Area is bytes held at the moment of the peak."
     : "Area is the most that each row held at any moment, so the parts add up to more than was ever held at once."
   }${root.category === null && treeState.group !== "category" ? ` A ${treeState.group} is tinted by its largest category.` : ""} Click a part to go into it, down to its tensors. “(top level)” is code outside any submodule, such as the loss.`;
   drawTensors(root);
+  byId("parts").replaceChildren(...(root.value ? visibleChildren(root, root.value) : []).map((part) => button(
+    `part ${part.title}`, { onclick: () => part.open().length && goTo([...trail.slice(1), part]), ariaDisabled: !part.open().length },
+    part.category === null ? null : swatch(part.category), `${part.name} `, el("b", {}, size(part.value)))));
   byId("tree-charts").hidden = !root.value;
   byId("tree-empty").hidden = !!root.value;
   if (!root.value) {
@@ -157,77 +179,10 @@ function drawTree(view) {
   };
   const onClick = ({ data }) => {
     const item = drawn[data?.index];
-    if (!item) return goTo(treeState.path.slice(0, -1));
+    if (!item) return;
     const path = item.branch.open().length ? item.path : item.path.slice(0, -1);
-    if (path.length && path[0] !== root) goTo([...treeState.path, ...path]);
+    if (path.length && path[0] !== root) goTo([...trail.slice(1), ...path]);
   };
-  drawSunburst(items, root, tooltip, onClick);
+  drawSunburst(items, root, tooltip, onClick, () => goTo(trail.slice(1, -1)));
   drawTreemap(items, tooltip, onClick);
-}
-
-function drawSunburst(items, root, tooltip, onClick) {
-  const depthOf = (list) => (list.length ? 1 + Math.max(...list.map((item) => depthOf(item.children))) : 0);
-  const radius = Math.min(byId("sunburst").clientWidth, byId("sunburst").clientHeight) / 2;
-  // The innermost ring has the least room along its arc, so it gets more across.
-  const rings = depthOf(items), unit = (0.83 * radius) / (rings + 0.4);
-  const edges = Array.from({ length: rings + 1 }, (_, i) => 0.16 * radius + unit * (i ? i + 0.4 : 0));
-  const convert = (item, depth) => {
-    // A label runs along the radius, so it needs a line's height of arc where it begins.
-    const ring = edges[depth + 1] - edges[depth], angle = (2 * Math.PI * item.branch.value) / root.value;
-    const arc = angle * (edges[depth] + 0.15 * ring), middle = angle * (edges[depth] + 0.5 * ring);
-    const across = middle > 1.2 * ring;
-    const width = across ? Math.min(middle * 0.85, ring * 1.7) : ring - 6;
-    return {
-      index: item.index,
-      name: item.branch.name,
-      value: item.branch.value,
-      itemStyle: { color: item.colour },
-      label: { show: arc >= 13, color: inkOn(item.colour), rotate: across ? "tangential" : "radial", width },
-      children: item.children.map((child) => convert(child, depth + 1)),
-    };
-  };
-  // ECharts takes a line's height from a Chinese glyph, which not every machine has a font for.
-  const centre = { text: size(root.value).replace(" ", "\n"), fill: themed("ink"), fontSize: 16, lineHeight: 18, fontWeight: 700, align: "center" };
-  draw("sunburst", {
-    tooltip,
-    graphic: [{ type: "text", left: "center", top: "middle", style: centre, tooltip: { show: false } }],
-    series: {
-      data: items.map((item) => convert(item, 0)),
-      levels: [{}, ...edges.slice(1).map((edge, i) => ({ r0: edges[i], r: edge }))],
-      sort: null,
-      nodeClick: false,
-      emphasis: { focus: "none" },
-      itemStyle: { borderColor: themed("card"), borderWidth: 1 },
-      label: { fontSize: 11, overflow: "truncate", ellipsis: "…", formatter: ({ name }) => name },
-    },
-  }, onClick);
-}
-
-function drawTreemap(items, tooltip, onClick) {
-  const area = (byId("treemap").clientWidth * byId("treemap").clientHeight) / sum(items.map((item) => item.branch.value));
-  const convert = (item, depth) => {
-    const pixels = item.branch.value * area;
-    const nested = item.children.length > 1 && depth < 3 && pixels > 9000;
-    const color = inkOn(item.colour), line = item.branch.line ?? "";
-    return {
-      index: item.index,
-      name: item.branch.name,
-      value: item.branch.value,
-      itemStyle: nested ? { borderColor: item.colour, borderWidth: 2, gapWidth: 1 } : { color: item.colour, borderColor: themed("card"), borderWidth: 0.5 },
-      label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ name, value }) => (pixels > 4000 ? `${name}\n${size(value)}\n${line}`.trimEnd() : name) },
-      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ name, value }) => (pixels > 16000 ? `${name}  ${size(value)}  ${line}` : name) },
-      children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,
-    };
-  };
-  draw("treemap", {
-    tooltip,
-    series: {
-      data: items.map((item) => convert(item, 0)),
-      nodeClick: false,
-      squareRatio: 1.3,
-      levels: [{ itemStyle: { borderColor: themed("card"), gapWidth: 3 }, upperLabel: { show: false } }],
-      label: { fontSize: 11, lineHeight: 14, padding: 3, distance: 0, overflow: "truncate", ellipsis: "…" },
-      upperLabel: { position: "insideLeft", distance: 3, fontSize: 11.5, overflow: "truncate", ellipsis: "…" },
-    },
-  }, onClick);
 }
