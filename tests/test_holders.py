@@ -64,6 +64,20 @@ def test_globals_and_caches(work, holder, run, device):
     assert ("the device is full in about" in callback.profile.findings.message[0]) == (device.type == "cuda")
 
 
+def test_a_global_list_of_results_with_their_graphs(run):
+    def work(module, index):
+        CACHE[index] = (block(module.device) * module.net[0].bias[0]).exp().sum()
+
+    assert leaks(run(Doing(work), data(batches=100))) == [("test_holders.CACHE", pytest.approx(2 * MIB, rel=0.01))]
+
+
+def test_what_the_step_reads_or_a_file_holds_is_not_left_over(run, device):
+    table = block(device, 30)
+    torch.save(block("cpu", 30), "saved.pt")
+    mapped = torch.load("saved.pt", mmap=True)
+    assert not findings(run(Doing(lambda module, index: table[index])).profile, "leftover") and len(mapped)
+
+
 class Tap:
     def __init__(self):
         self.outputs = []

@@ -52,7 +52,7 @@ malloc.restype = ctypes.c_void_p
 class Growing(Lit):
     def on_train_batch_end(self, *args):
         {work}
-fit(Growing(), data(batches=100), viz={{"dirpath": "out"}})
+fit(Growing(), data(batches=250), viz={{"dirpath": "out"}})
 """
     python("-c", script)
     (found,) = findings(load("out"), "host_growth")

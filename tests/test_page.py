@@ -298,7 +298,7 @@ def test_the_tab_shows_up_in_tensorboard(browser, fast):
         page.reload()
         inner.locator("#sentence", has_text=peaks[0]).wait_for()
         assert tab.locator("select").input_value() in inner.locator("header").inner_text()
-        page.get_by_role("button", name="Current mode").click()
+        page.click("[title^='Current mode']")
         page.get_by_role("menuitem", name="Dark").click()
         inner.locator("html[data-theme=dark]").wait_for()
         assert trouble == []

@@ -1,6 +1,7 @@
 """The page does not mislead, and it can be used by keyboard, in a narrow pane and through its address."""
 # ruff: noqa: F405
 
+import re
 import runpy
 import tarfile
 from pathlib import Path
@@ -37,13 +38,13 @@ def marks(page):
 
 def test_the_tooltip_has_the_event_under_the_pointer(show):
     profile = fit(Lit(Stack(2)), data(512, 64)).profile
-    page, worst = show(profile.to_html()), profile.batches.peak_bytes.idxmax()
+    page = show(profile.to_html())
     page.check("#exact")
-    totals = profile.timeline.query("trace == @worst").groupby("time_us").bytes.sum()
+    totals = profile.timeline.query("trace == @profile.batches.peak_bytes.idxmax()").groupby("time_us").bytes.sum()
     pixels = [page.evaluate(PIXEL, time / 1000) for time in totals.index]
     peak = pixels[totals.argmax()]
-    places = [(left + share * (right - left), size) for left, right, size in zip(pixels, pixels[1:], totals, strict=False)
-              if right - left > 12 for share in (0.2, 0.8)]  # fmt: skip
+    steps = [(left, right - left, size) for left, right, size in zip(pixels, pixels[1:], totals, strict=False)]
+    places = [(left + share * width, size) for left, width, size in steps if width > 12 for share in (0.2, 0.8)]
     places = [(x, size) for x, size in places if abs(x - peak) > 8] + [(peak + 4, profile.peak_bytes)]
     assert len(places) > 10
     for x, size in places:
@@ -63,8 +64,10 @@ def test_the_timeline_marks_a_failure_in_a_step_that_was_not_traced(show):
     with pytest.raises(RuntimeError):
         fit(Failing("optimizer", 5), data(batches=8))
     profile = load("memviz")
-    page, worst = show(profile.to_html()), profile.batches.peak_bytes.idxmax()
-    update = profile.timeline.query("trace == @worst and phase == 'optimizer'").time_us.min()
+    page = show(profile.to_html())
+    update = profile.timeline.query(
+        "trace == @profile.batches.peak_bytes.idxmax() and phase == 'optimizer'"
+    ).time_us.min()
     assert marks(page) == ("step 5: out of memory", update / 1000) and "Step 5" in page.inner_text("#timeline-note")
 
 
@@ -186,13 +189,14 @@ def test_the_zoom_and_the_drill_down_stay(show, report):
     page = show(report)
     page.press("#timeline", "+")
     page.click("#parts button >> text=activations")
+    page.click("#parts button >> text=net.blocks")
     page.click("#parts button >> text=blocks.3")
     page.click("#theme")
     page.click("#moment [value=max]")
     zoom = page.evaluate(OPTION, "timeline")["dataZoom"][0]
     assert zoom["end"] - zoom["start"] == pytest.approx(50) and "blocks.3" in page.inner_text("#crumbs")
     page.mouse.click(*point_at(page, "sunburst", 0.5, 0.435))  # in the centre, and beside its text
-    assert page.locator("#crumbs button").all_inner_texts() == ["All", "activations"]
+    assert page.locator("#crumbs button").all_inner_texts() == ["All", "activations", "net.blocks"]
 
 
 def test_labels_keep_their_number_and_are_never_stumps(show, report):
@@ -201,5 +205,5 @@ def test_labels_keep_their_number_and_are_never_stumps(show, report):
     texts = "id => echarts.getInstanceByDom(byId(id)).getZr().storage.getDisplayList().map(each => each.style.text)"
     for chart in ("sunburst", "treemap"):
         labels = set(filter(None, page.evaluate(texts, chart)))
-        assert any(label.endswith(("s.11", "….11")) or label == "11" for label in labels)
+        assert any(re.match(r"(\S*\.)?11\b(?!\.)", label) for label in labels)
         assert not [label for label in labels if "…" in label[:4] or (label.startswith("blo") and label[-1] == "…")]

@@ -27,7 +27,8 @@ def remedies(job: Job) -> Iterator[Remedy]:
                 "mask that needs no gradient, and on the CPU no dropout."
                 if largest.op == _FALLBACK
                 else "Use torch.nn.functional.scaled_dot_product_attention. In transformers that is "
-                'attn_implementation="sdpa", and in MultiheadAttention need_weights=False.'
+                'attn_implementation="sdpa", and in MultiheadAttention need_weights=False. '
+                "On the CPU, dropout must be 0 for that."
             )
             yield Remedy("attention_matrices", largest.source, cause, advice, _fused)
 

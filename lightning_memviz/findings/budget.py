@@ -106,12 +106,10 @@ def _choose(left: list[Remedy], budget: int, peak_with: Callable[[Sequence[Remed
 
 def _estimates(job: Job, worst: TracedBatch, budget: int, peak_with: Callable[[Estimated], int]) -> Iterator[Estimate]:
     def first_within(options: dict[str, Estimated]) -> Iterator[Estimate]:
-        """Or else the last."""
-        estimate = None
-        for advice, change in options.items():
-            if (estimate := Estimate(advice, peak_with(change))).peak_bytes <= budget:
-                break
-        yield from filter(None, [estimate])
+        """Or else the first that gets about as far as any."""
+        found = [Estimate(advice, peak_with(change)) for advice, change in options.items()]
+        lowest = min((each.peak_bytes for each in found), default=0)
+        yield from [each for each in found if each.peak_bytes <= (budget if lowest <= budget else 1.1 * lowest)][:1]
 
     size, setup = worst.trace.position.batch_size or 1, worst.capture.setup
     accumulates = worst.trace.position.stage == TRAIN
@@ -140,7 +138,8 @@ def _is_float32(view: TableView) -> Mask:
     """Only the blocks at the peak have a dtype. The others are taken to be like the activations there."""
     dtypes = {each.dtype for each in view.table.described()}
     assumed = ("float32",) if dtypes & {"bfloat16", "float16"} else ("float32", "")
-    return (described_as(view, lambda each: each.dtype in assumed) & (view.blocks.category != OTHER)) | _in_update(view)
+    found: Mask = described_as(view, lambda each: each.dtype in assumed) & (view.blocks.category != OTHER)
+    return found | _in_update(view)
 
 
 def _in_update(view: TableView) -> Mask:

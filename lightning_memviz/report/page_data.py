@@ -62,27 +62,30 @@ def _detailed_ranks(job: Job) -> set[int]:
 
 
 def _detailed_batches(job: Job, ranks: set[int]) -> list[TracedBatch]:
-    """The worst of each rank and the same step on each rank, then the worst of each stage and device, and then the largest of the others."""
+    """The worst of each rank, the worst step on every rank, the worst of each stage, and then the largest others."""
     candidates = [batch for batch in job.batches if batch.rank in ranks]
     groups: dict[tuple[int, str, str], list[TracedBatch]] = {}
     for batch in candidates:
         groups.setdefault((batch.rank, batch.table.device, batch.trace.position.stage), []).append(batch)
     wanted = [job.worst, *(batch for batch in job.worst_by_rank if batch.rank in ranks)]
-    moment = job.worst and (job.worst.trace.position.stage, job.worst.trace.position.step, job.worst.table.device)
-    wanted += [
-        each
-        for each in candidates
-        if (each.trace.position.stage, each.trace.position.step, each.table.device) == moment
-    ]
+    wanted += [batch for batch in candidates if job.worst and _moment(batch) == _moment(job.worst)]
     wanted += [*map(worst_of, groups.values()), *sorted(candidates, key=lambda batch: -batch.held)]
     chosen = set(list(dict.fromkeys(wanted))[:MAX_BATCHES])
     return [batch for batch in candidates if batch in chosen]
 
 
+def _moment(batch: TracedBatch) -> tuple[str, int, str]:
+    return batch.trace.position.stage, batch.trace.position.step, batch.table.device
+
+
 def _view(job: Job, batch: TracedBatch, words: _Words, most_rows: int, most_events: int) -> dict[str, Any]:
     view, sentence = TableView(batch.table), headline(job, batch)
     if not batch.trace.complete and batch.peak is not None:
-        sentence = f"before it ran out of memory, it reached a {sentence}" if Failure.of(job) else sentence
+        sentence = (
+            f"before it ran out of memory, it reached its {sentence.replace('peak', 'peak of', 1)}"
+            if Failure.of(job)
+            else sentence
+        )
     return {
         **batch.as_dict(),
         "held": batch.held,

@@ -1,5 +1,6 @@
 """The far search: finds who holds the tensors that a tensor scan does not reach. It is slow, so it must stay rare."""
 
+import dis
 import functools
 import gc
 import itertools
@@ -56,6 +57,10 @@ class Search:
         yield from self._levels_from([*_variables(users=False), *code], is_users=False)
         self.is_complete = time.perf_counter() < self._deadline
 
+    def forget(self) -> None:
+        """Let go of all objects. Only their ids stay."""
+        self._roots, self._levels, self._library_code = [], [], []
+
     def holders_of(self, keys: Iterable[int]) -> dict[int, Holder]:
         """By id, for objects that have been reached."""
         parents: dict[int, Any] = {}
@@ -106,6 +111,20 @@ class Search:
             values = values if self._with_leaves else list(filter(gc.is_tracked, values))
 
 
+def variables_in_use() -> set[str]:
+    """The globals and enclosing variables that the user's functions refer to, but for the calls that are running."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    scopes = {
+        id(f.f_globals): f.f_globals for f in frames if not (is_installed(f.f_code.co_filename) or is_frameworks(f))
+    }
+    codes = {each.__code__ for each in gc.get_referrers(*scopes.values()) if type(each) is types.FunctionType}
+    names: set[str] = set()
+    for code in codes - {frame.f_code for frame in frames}:
+        names.update(code.co_freevars)
+        names.update(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return names
+
+
 def owner_names(tensors: list[Any], garbage: dict[int, Any]) -> list[str]:
     """For each tensor, the class of the nearest object that holds it and is not torch's or Python's own."""
     owner: dict[int, str] = {}
@@ -126,7 +145,7 @@ def _path(root: str, route: list[Any]) -> tuple[str, bool]:
         kind = type(parent)
         if kind is _CACHE:
             return f"{path} (an lru_cache)", False
-        if kind is types.FunctionType:
+        if kind is types.FunctionType and child is not parent.__dict__:
             return f"{path} (its closure or default arguments)", False
         if kind is types.MethodType:
             continue
@@ -139,6 +158,8 @@ def _path(root: str, route: list[Any]) -> tuple[str, bool]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    if type(value) is types.FunctionType:
+        return dict(value.__dict__)
     if issubclass(type(value), type):
         return dict(type.__getattribute__(value, "__dict__"))
     if issubclass(type(value), nn.Module):

@@ -271,6 +271,10 @@ class Walker:
             pending.extend(following for following, _ in node.next_functions)
 
 
+def forget_earlier_runs() -> None:
+    _endless_graphs.clear()
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """What an object stores in its ``__dict__`` and slots. It is empty for code, and for a module of a model."""
     base, dict_slot, slots = _shape_of(type(value))

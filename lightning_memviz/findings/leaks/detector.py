@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_memviz.capture import counters
 from lightning_memviz.capture.adapter import TrainingAdapter
+from lightning_memviz.capture.scan import walker
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.findings.leaks import leak
@@ -29,6 +30,7 @@ TIME_SHARE_WHILE_GROWING = 0.03
 GROWING_BYTES = 4 * MIB
 GROWTH_CHECK_SECONDS = 0.25  # between two checks of whether memory is growing
 AWAITED_BATCHES = 1000  # a verdict waits for the end of an epoch that is no further away
+FREE_LIBRARY_SEARCHES, LIBRARIES_TIME_SHARE = 2, 0.005  # going through every library takes a second or two
 _LEFT_BY_A_BATCH = 64 * KIB
 _SEARCH_AGAIN = 8 * MIB  # of growth that no scan explains. It rises with each search that finds no growing holder.
 
@@ -55,6 +57,9 @@ class LeakDetector:
         self._last_scan_time = self._scan_seconds = self._last_check_time = 0.0
         self._searched_at: tuple[int, int] | None = None  # the unexplained bytes on the host and on the device
         self._search_again = _SEARCH_AGAIN
+        self._older: list[Any] = []  # weak references to garbage from before the run
+        self._library_searches, self._next_in_libraries = 0, 0.0
+        walker.forget_earlier_runs()
 
     def take_stage_to_trace(self) -> str | None:
         stage, self._verdicts.stage_to_trace = self._verdicts.stage_to_trace, None
@@ -166,7 +171,21 @@ class LeakDetector:
             if not is_new or not (has_grown or has_a_lead or leak.has_suspect(verdicts.far)):
                 return
             self._searched_at = level
-        hidden = find_hidden(adapter, known, least=MIN_HELD_BYTES if is_first else 0, with_data=not is_first)
+        started = time.perf_counter()
+        hidden = find_hidden(
+            adapter,
+            known,
+            least=MIN_HELD_BYTES if is_first else 0,
+            is_first=is_first,
+            ignored=self._older,
+            with_libraries=started >= self._next_in_libraries,
+        )
+        if is_first:
+            self._older = hidden.unreached
+        elif hidden.unreached:
+            self._library_searches += 1
+            if self._library_searches >= FREE_LIBRARY_SEARCHES:
+                self._next_in_libraries = started + (time.perf_counter() - started) / LIBRARIES_TIME_SHARE
         verdicts.add_search(hidden, scan)
         if not is_first and not leak.has_suspect(verdicts.far):
             self._search_again *= 8 if verdicts.has_garbage else 2

@@ -1,7 +1,11 @@
 """The tensors that no attribute of the run leads to, with their holders: globals, caches, closures and garbage."""
 
+import functools
 import weakref
+from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +18,9 @@ from lightning_memviz.capture.collector import collector_paused
 from lightning_memviz.capture.frames import is_frameworks_module
 from lightning_memviz.capture.layouts import dense_tensors
 from lightning_memviz.capture.scan import heap
-from lightning_memviz.capture.scan.search import Holder, Search, owner_names
+from lightning_memviz.capture.scan.search import Holder, Level, Search, owner_names
 from lightning_memviz.capture.scan.walker import AttributePath, Walker, node_of
-from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES
+from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, sequence_nr_of
 from lightning_memviz.capture.torch_private.tensors import is_view, without_overrides
 from lightning_memviz.findings.leaks.holders import Holding
 from lightning_memviz.model.events import Storages
@@ -26,6 +30,8 @@ from lightning_memviz.model.units import KIB, MIB
 _NOT_WORTH_A_SEARCH = MIB
 _FOR_LIBRARIES = 8 * MIB  # going through all of them takes most of a second
 _SMALLEST = KIB
+_LONG_GRAPH = 24  # nodes
+MUCH_ON_THE_HOST = 256 * MIB
 _BUFFERS = {id(bytes), id(bytearray), id(np.ndarray)}
 
 
@@ -34,33 +40,57 @@ class Hidden(NamedTuple):
     garbage: Holding
     garbage_owners: list[str]  # classes, those with the most bytes first
     is_complete: bool
+    unreached: list[weakref.ref[Tensor]]  # garbage, or held by native code. Only a search of the libraries tells.
 
 
-def find_hidden(adapter: TrainingAdapter, known: list[Storages], *, least: int, with_data: bool) -> Hidden:
-    """Fewer than ``least`` bytes are not looked into. Without ``with_data``, what data sets hold is left out."""
+def find_hidden(
+    adapter: TrainingAdapter,
+    known: list[Storages],
+    *,
+    least: int,
+    is_first: bool,
+    ignored: list[weakref.ref[Tensor]],
+    with_libraries: bool,
+) -> Hidden:
+    """Fewer than ``least`` bytes are not looked into. The first search leaves out what data sets hold."""
     with collector_paused(), without_overrides():
         least = max(least, _NOT_WORTH_A_SEARCH)
-        sizes = _unexplained(known, [])
-        if not with_data and _total(sizes) >= least:
+        sizes = _unexplained(known, [each() for each in ignored])
+        if is_first and _total(sizes).size >= least:
             sizes = _unexplained(known, heap.instances_of(heap.with_subclasses(Dataset, DataLoader)))
-        left = _total(sizes)
-        if left < least:
-            return Hidden({}, Holding(), [], True)
+        left = dict(sizes)
 
+        def is_enough(least_bytes: int) -> bool:
+            return _total(left).size < least_bytes and all(each.nodes < _LONG_GRAPH for each in left.values())
+
+        def follow(levels: Iterator[Level]) -> None:
+            for level in levels:
+                if found := level.keys() & left.keys():
+                    list(map(left.pop, found))
+                    if is_enough(_NOT_WORTH_A_SEARCH // 4):
+                        return
+
+        if is_enough(least):
+            return Hidden({}, Holding(), [], True, [])
         search = Search(_roots(adapter))
-        found: list[int] = []
-        for levels, enough in ((search.from_users, least), (search.from_libraries, max(least, _FOR_LIBRARIES))):
-            for level in levels() if left >= enough else ():
-                found += (here := level.keys() & sizes.keys())
-                if (left := left - sum(sizes[key].size for key in here)) < _NOT_WORTH_A_SEARCH // 4:
-                    break
+        follow(search.from_users())
+        is_worth_it = _total(left).size >= max(least, _FOR_LIBRARIES)
+        if with_libraries and is_worth_it and (not is_first or is_notable_garbage(_total(left), least)):
+            follow(search.from_libraries())
         held: dict[Holder, Holding] = defaultdict(Holding)
-        for key, holder in search.holders_of(key for key in found if sizes[key].size >= _SMALLEST).items():
+        named = (key for key, each in sizes.items() if each.size >= _SMALLEST or each.nodes >= _LONG_GRAPH)
+        for key, holder in search.holders_of(key for key in named if key not in left).items():
             held[holder].add(sizes[key])
         reached, is_complete = search.reached, search.is_complete
-        del search, levels
-        garbage = _garbage(reached, sizes) if is_complete and left >= least else (Holding(), [])
-        return Hidden(dict(held), *garbage, is_complete or left < _FOR_LIBRARIES)
+        search.forget()
+        garbage = _garbage(reached, left) if is_complete and left else (Holding(), [])
+        unreached = [each.oldest for each in left.values() if each.oldest and (is_complete or is_first)]
+        return Hidden(dict(held), *garbage, is_complete or not is_worth_it, unreached)
+
+
+def is_notable_garbage(held: Holding, least: int) -> bool:
+    """On the host, a little garbage from setting up is usual. An earlier model is worth a word."""
+    return max(held.size - held.on_host, held.weights) >= least or held.on_host >= max(least, MUCH_ON_THE_HOST)
 
 
 def find_buffers(adapter: TrainingAdapter) -> dict[str, Holding]:
@@ -84,8 +114,11 @@ def _roots(adapter: TrainingAdapter) -> list[tuple[str, Any]]:
     return [(adapter.name, adapter.model()), *((root.name, root.value) for root in adapter.roots())]
 
 
-def _total(sizes: dict[int, Holding]) -> int:
-    return sum(each.size for each in sizes.values())
+def _total(sizes: dict[int, Holding]) -> Holding:
+    total = Holding()
+    for each in sizes.values():
+        total.add(each)
+    return total
 
 
 def _unexplained(known: list[Storages], data: list[Any]) -> dict[int, Holding]:
@@ -93,6 +126,7 @@ def _unexplained(known: list[Storages], data: list[Any]) -> dict[int, Holding]:
     seen = {(device, address) for scan in known for device, storages in scan.items() for address in storages}
     sizes: dict[int, Holding] = {}
     current: Tensor | None = None
+    is_mapped = _in_mapped_files()
 
     def count(tensor: Tensor, path: AttributePath, in_graph: bool) -> None:
         has_gradient = not in_graph and not is_view(tensor) and tensor.is_leaf
@@ -100,7 +134,7 @@ def _unexplained(known: list[Storages], data: list[Any]) -> dict[int, Holding]:
             storage = each.untyped_storage()
             if (key := (HOST if each.is_cpu else str(each.device), storage.data_ptr())) not in seen:
                 seen.add(key)
-                if current is not None:
+                if current is not None and (storage.resizable() or not is_mapped(key[1])):
                     size = storage.nbytes()
                     found = Holding(size, not in_graph, size * in_graph, on_host=size * each.is_cpu)
                     found.weights = size * (type(tensor) is Parameter)
@@ -111,13 +145,39 @@ def _unexplained(known: list[Storages], data: list[Any]) -> dict[int, Holding]:
     graphs = Walker(count)
     # torch's own subclasses wrap a plain tensor, or have no memory.
     own_kinds = (kind for kind in heap.with_subclasses(Tensor) if not is_frameworks_module(kind.__module__))
-    for current in sorted(heap.instances_of([Tensor, Parameter, *own_kinds]), key=is_view):
+    for current in sorted(heap.instances_of([Tensor, Parameter, *own_kinds]), key=_results_first):
         if node_of(current) and graphs.walked.nodes.total() < MAX_VISITED_NODES // 2:
+            before = graphs.walked.nodes.total()
             graphs.walk([(path, current)])
+            if nodes := graphs.walked.nodes.total() - before:
+                sizes.setdefault(id(current), Holding(oldest=weakref.ref(current))).nodes = nodes
         else:
             count(current, path, False)
     current = None
     return sizes
+
+
+def _in_mapped_files() -> Callable[[int], bool]:
+    """Tells whether an address lies in a file, whose pages the kernel can drop. Only Linux says."""
+
+    @functools.cache
+    def ranges() -> list[range]:
+        maps = Path("/proc/self/maps")
+        lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+        bounds = (line.split()[0].split("-") for line in lines if " /" in line and " /dev/" not in line)
+        return [range(int(start, 16), int(end, 16)) for start, end in bounds]
+
+    def is_mapped(address: int) -> bool:
+        return any(
+            address in each for each in ranges()[bisect_right(ranges(), address, key=lambda r: r.start) - 1 :][:1]
+        )
+
+    return is_mapped
+
+
+def _results_first(tensor: Tensor) -> tuple[int, bool]:
+    """What a graph has saved counts for the result that keeps the graph, since no variable leads to it."""
+    return -(sequence_nr_of(node) + 1 if (node := node_of(tensor)) else 0), is_view(tensor)
 
 
 def _garbage(reached: set[int], sizes: dict[int, Holding]) -> tuple[Holding, list[str]]:

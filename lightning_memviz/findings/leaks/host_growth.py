@@ -30,7 +30,7 @@ def in_main_process(scans: Sequence[Scan], host_peak: int) -> Rise | None:
 def describe_main_process(rise: Rise, buffers: dict[str, Holding], long_graphs: Sequence[str]) -> str:
     pylab = sys.modules.get("matplotlib._pylab_helpers")
     figures = len(pylab.Gcf.figs) if pylab else 0
-    piles = {path: held for path, held in buffers.items() if 2 * held.size >= rise.growth and held.tensors >= 8}
+    piles = {path: held for path, held in buffers.items() if 3 * held.size >= rise.growth and held.tensors >= 8}
     if figures >= _MANY_FIGURES:
         cause = f"matplotlib has {figures:,} figures open: call plt.close() on each."
     elif piles:

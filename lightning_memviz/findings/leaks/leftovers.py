@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lightning_memviz.findings.leaks.hidden import Hidden
+from lightning_memviz.findings.leaks.hidden import MUCH_ON_THE_HOST, Hidden, is_notable_garbage
 from lightning_memviz.findings.leaks.holders import Holding
 from lightning_memviz.model.labels import HOST
 from lightning_memviz.model.run import Finding
-from lightning_memviz.model.units import MIB, format_names, format_size
+from lightning_memviz.model.units import format_names, format_size
 
 _MAX_VARIABLES = 3
-_MUCH_ON_THE_HOST = 256 * MIB  # for a job on an accelerator, and for garbage from setting up
 
 
 def at_the_start(hidden: Hidden, rank: int, device: str, least: int) -> Iterator[Finding]:
@@ -21,13 +20,11 @@ def at_the_start(hidden: Hidden, rank: int, device: str, least: int) -> Iterator
     for variable, held in sorted(by_variable.items(), key=lambda pair: -pair[1].size)[:_MAX_VARIABLES]:
         if place := _where(held, device, least):
             message = (
-                f"The variable {variable} has held {place} since before the first batch, and the Trainer does not use "
-                "it. If you are done with it, as with a loaded checkpoint or an earlier model, delete it."
+                f"The variable {variable} has held {place} since before the first batch, and is no part of the "
+                "model or its data. If you are done with it, as with a loaded checkpoint or an earlier model, delete it."
             )
             yield Finding("leftover", rank, variable.partition(" ")[0], held.size, message)
-    # On the host, a little garbage from setting up is usual. An earlier model is worth a word.
-    is_a_model = hidden.garbage.weights >= least
-    if place := _where(hidden.garbage, device, least, is_usual=not is_a_model):
+    if is_notable_garbage(hidden.garbage, least) and (place := _where(hidden.garbage, device, least)):
         message = (
             f"Before the first batch, {place} was garbage in reference cycles{_owners(hidden)}. "
             "A model and its Trainer refer to each other, so call gc.collect() after you let go of earlier ones."
@@ -35,24 +32,20 @@ def at_the_start(hidden: Hidden, rank: int, device: str, least: int) -> Iterator
         yield Finding("leftover", rank, "garbage", hidden.garbage.size, message)
 
 
-def garbage_of_batches(hidden: Hidden, at_start: Hidden, rank: int, device: str, least: int) -> Finding | None:
-    earlier = at_start.garbage
-    is_still_there = earlier.oldest is not None and earlier.oldest() is not None
-    found = hidden.garbage
-    new = Holding(found.size - earlier.size, on_host=found.on_host - earlier.on_host) if is_still_there else found
-    if not (place := _where(new, device, least)):
+def garbage_of_batches(hidden: Hidden, rank: int, device: str, least: int) -> Finding | None:
+    if not (place := _where(hidden.garbage, device, least)):
         return None
     message = (
         f"Batches left tensors of {place} in reference cycles{_owners(hidden)}. Only Python's garbage collector frees "
         "them, and it does not know their size. Break the cycle, or call gc.collect() every few batches."
     )
-    return Finding("garbage", rank, next(iter(hidden.garbage_owners), ""), new.size, message)
+    return Finding("garbage", rank, next(iter(hidden.garbage_owners), ""), hidden.garbage.size, message)
 
 
-def _where(held: Holding, device: str, least: int, *, is_usual: bool = False) -> str | None:
+def _where(held: Holding, device: str, least: int) -> str | None:
     if (on_device := held.size - held.on_host) >= least:
         return f"{format_size(on_device)} on {device if device != HOST else 'an accelerator'}"
-    is_large = held.on_host >= (least if device == HOST and not is_usual else max(least, _MUCH_ON_THE_HOST))
+    is_large = held.on_host >= (least if device == HOST else max(least, MUCH_ON_THE_HOST))
     return f"{format_size(held.on_host)} on the host" if is_large else None
 
 

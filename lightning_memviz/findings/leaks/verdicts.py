@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from lightning_memviz.capture.scan.search import variables_in_use
 from lightning_memviz.findings.leaks import device_growth, host_growth, leak, leftovers, pile_up
 from lightning_memviz.findings.leaks.hidden import Hidden
 from lightning_memviz.findings.leaks.holders import Holding, Holdings
@@ -27,7 +28,8 @@ class Verdicts:
         self._piles: dict[str, pile_up.PileUp] = {}
         self._running_piles: list[pile_up.PileUp] = []
         self._in_workers: Finding | None = None  # it stands after the workers have gone
-        self._buffers: dict[str, Holding] | None = None
+        self._buffers: dict[str, Holding] = {}
+        self._growth_at_buffers = 0
         self._peaks: dict[str, int] = {}  # by device
         self._last_seen_trace = -1
         self._has_asked_for_a_trace = False
@@ -42,12 +44,13 @@ class Verdicts:
 
     def add_search(self, hidden: Hidden, beside: Scan) -> None:
         if self._at_start is None:
-            self._at_start = hidden
+            # A teacher or a table that the step's code reads from a global is not left over.
+            in_use = variables_in_use() if hidden.held else set()
+            idle = {key: held for key, held in hidden.held.items() if key.variable.split()[0] not in in_use}
+            self._at_start = hidden._replace(held=idle)
         else:
             capture = self._capture
-            found = leftovers.garbage_of_batches(
-                hidden, self._at_start, capture.rank, capture.setup.device, self._least
-            )
+            found = leftovers.garbage_of_batches(hidden, capture.rank, capture.setup.device, self._least)
             self._garbage = max(filter(None, [found, self._garbage]), key=lambda each: each.bytes or 0, default=None)
         held = {holder.path: each for holder, each in hidden.held.items()}
         if hidden.is_complete or held:
@@ -124,7 +127,8 @@ class Verdicts:
     def _in_main_process(self, find_buffers: Callable[[], dict[str, Holding]]) -> Iterator[Finding]:
         rise = host_growth.in_main_process(self.near.all, self._peaks.get(HOST, 0))
         if rise:
-            self._buffers = self._buffers or find_buffers() or {"": Holding()}
+            if 2 * rise.growth >= 3 * self._growth_at_buffers:
+                self._buffers, self._growth_at_buffers = find_buffers(), rise.growth
             message = host_growth.describe_main_process(rise, self._buffers, self.near.all[-1].long_graphs)
             yield Finding(HOST_GROWTH, self._capture.rank, "", rise.rate, message)
 
