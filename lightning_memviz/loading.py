@@ -24,11 +24,11 @@ def open_job(path: str | os.PathLike[str]) -> tuple[Job, FsPath]:
 
 def every_run(path: str) -> list[FsPath]:
     source = FsPath.of(path)
-    return _runs_below(source) if source.is_folder() else [source]
+    return _runs_below(source, every=True) if source.is_folder() else [source]
 
 
-def _runs_below(source: FsPath) -> list[FsPath]:
-    if not (runs := runs_in(source)):
+def _runs_below(source: FsPath, *, every: bool = False) -> list[FsPath]:
+    if not (runs := runs_in(source, every=every)):
         raise MemvizError(f"{source}: no memviz capture in or below this folder")
     return runs
 

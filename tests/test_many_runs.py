@@ -28,6 +28,9 @@ def test_every_run_of_a_sweep_is_listed_and_checked(capsys):
     assert [run["ok"] for run in json.loads(capsys.readouterr().out)["runs"]] == [False, True]
     assert main(["check", "sweep", "--all", "--baseline", "sweep/4096"]) == 0
 
+    Path("sweep/a/b/c/d/e/killed").mkdir(parents=True)
+    Path("sweep/a/b/c/d/e/killed/.memviz-run").write_text("a run that saved nothing")
+    assert main(["check", "sweep", "--all", "--max-peak", "1GiB"]) == 2
     Path("sweep/4096/rank0.memviz.json.gz").write_bytes(b"damaged")
     assert main(["check", "sweep", "--all", *limit]) == 2
     assert "UNKNOWN" in capsys.readouterr().out
@@ -84,6 +87,13 @@ def test_lora_is_compared_layer_by_layer():
         assert weights[weights > 0].to_dict() == adapted
 
 
+def test_a_teacher_is_new_and_no_wrapper():
+    with_teacher = Lit()
+    with_teacher.teacher = Lit().requires_grad_(False)
+    changed = compare(fit().profile, fit(with_teacher).profile).query("delta_bytes != 0")
+    assert set(changed.layer) == {"teacher.net.0", "teacher.net.2"}
+
+
 def test_a_run_that_failed_has_not_improved(capsys):
     good = fit(Failing("forward", 9), data(batch_size=64)).dirpath
     with pytest.raises(RuntimeError):
@@ -95,4 +105,5 @@ def test_a_run_that_failed_has_not_improved(capsys):
         assert "The second run ran out of memory" in text and "The peak fell" not in text
         assert all(part in text for part in ("batch shapes", "[64, 32]", "[16, 32]", "32-true", "bf16-mixed"))
     assert main(["compare", good, "failed", "-o", "failed/report.html"]) == 2
+    assert main(["report", good, "-o", "failed"]) == 2
     assert Path("failed/report.html").read_bytes() == own_report

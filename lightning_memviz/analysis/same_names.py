@@ -20,18 +20,22 @@ def translate(names: list[str], other: TracedBatch) -> list[str]:
     parents = {name.rpartition(".")[0] for name in known if name}
     unmoved = (known - parents).intersection(names)  # leaves that both runs have under the same name
 
+    own = set(names)
+
     def one(name: str) -> str:
         if name in known:
             return name
-        path = ""
+        path, has_jumped = "", False
         skipped: list[str] = []
         for part in name.split("."):
             if (longer := f"{path}.{part}" if path else part) in known and not (skipped and longer in unmoved):
-                path, skipped = longer, []
+                path, skipped, has_jumped = longer, [], has_jumped or bool(skipped)
             elif part.isdigit() and path in parents:
                 return name  # one more block of a stack
             else:
                 skipped.append(part)
+        if has_jumped and path in own:
+            return name  # a second copy of a layer that this run has too
         if not skipped or (path in weighted and path not in parents):
             return path
         return ".".join(filter(None, [path, *skipped]))
@@ -41,6 +45,7 @@ def translate(names: list[str], other: TracedBatch) -> list[str]:
 
 def _unwrapped(names: list[str], known: set[str]) -> list[str]:
     """A wrapper is the run of parts without which the most names are known. Its parts may also be real names."""
+    absent = known - set(names)  # a teacher beside the student is no wrapper
     paths: list[Parts] = [tuple(name.split(".")) for name in names]
     for _ in range(_MOST_WRAPPERS):
         votes = Counter(
@@ -50,7 +55,7 @@ def _unwrapped(names: list[str], known: set[str]) -> list[str]:
             for end in range(1, len(path))
             for start in range(max(end - _LONGEST_WRAPPER, 0), end)
             if ".".join(path[:end]) not in known and not any(part.isdigit() for part in path[start:end])
-            if ".".join(path[:start] + path[end:]) in known
+            if ".".join(path[:start] + path[end:]) in absent
         )
         if not votes or max(votes.values()) < 2:
             break

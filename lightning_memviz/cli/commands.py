@@ -56,7 +56,7 @@ def report(arguments: Namespace) -> int:
         outputs.write(source)
         page = source / REPORT
     else:
-        page = _write_page(arguments.output or f"{source}.html", outputs.page, REPORT)
+        page = _write_page(arguments.output or f"{source}.html", outputs.page, REPORT, source)
     return print_result(arguments, {"report": str(page)}, f"Wrote {printable(str(page))}")
 
 
@@ -121,7 +121,7 @@ def _open_pair(a: str, b: str, arguments: Namespace) -> tuple[Job, Job]:
     return jobs
 
 
-def _write_page(path: str, page: str, name: str) -> FsPath:
+def _write_page(path: str, page: str, name: str, own_run: FsPath | None = None) -> FsPath:
     """In a folder, the page gets that name."""
     source = FsPath.of(path)
     if source.is_folder():
@@ -129,7 +129,7 @@ def _write_page(path: str, page: str, name: str) -> FsPath:
     elif source.exists() and not source.name.lower().endswith((".html", ".htm")):
         raise MemvizError(f"{source}: will not overwrite a file that is not a page")
     is_in_a_run = any(RANK_ENTRY.fullmatch(entry.name) for entry in source.parent.entries())
-    if name != source.name == REPORT and is_in_a_run:
+    if source.name == REPORT and is_in_a_run and source.parent.path != (own_run and own_run.path):
         raise MemvizError(f"{source}: will not overwrite a run's own report")
     source.write(text.as_bytes(page))
     return source

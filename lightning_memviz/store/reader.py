@@ -13,11 +13,15 @@ from lightning_memviz.store.files import FsPath, read_document
 from lightning_memviz.store.folder import MARKER, RANK_ENTRY
 
 MAX_SEARCH_DEPTH = 4
+_DEEPEST = 16  # links may form a loop
 
 
-def runs_in(parent: FsPath) -> list[FsPath]:
-    """``parent`` if it holds a run, else the runs below it. The one that started last comes last."""
-    runs = list(_runs(parent, MAX_SEARCH_DEPTH))
+def runs_in(parent: FsPath, *, every: bool = False) -> list[FsPath]:
+    """``parent`` if it holds a run, else the runs below it. The one that started last comes last.
+
+    With ``every``, also those that lie deep, and those that were killed before they saved anything.
+    """
+    runs = list(_runs(parent, _DEEPEST if every else MAX_SEARCH_DEPTH, with_empty=every))
     return runs if len(runs) < 2 else sorted(runs, key=_started)
 
 
@@ -65,17 +69,17 @@ def _capture_files(folder: FsPath) -> Iterator[tuple[int, FsPath]]:
             yield from ((int(match[1]), file) for file in files if not file.name.startswith("."))
 
 
-def _runs(folder: FsPath, depth: int) -> Iterator[FsPath]:
+def _runs(folder: FsPath, depth: int, *, with_empty: bool) -> Iterator[FsPath]:
     try:
         entries = folder.entries()
     except PermissionError:
         return
-    if any(RANK_ENTRY.fullmatch(entry.name) for entry in entries):
+    if any(RANK_ENTRY.fullmatch(entry.name) or (with_empty and entry.name == MARKER) for entry in entries):
         yield folder
     elif depth:
         for entry in entries:
             if not entry.name.startswith(".") and entry.is_folder():
-                yield from _runs(entry, depth - 1)
+                yield from _runs(entry, depth - 1, with_empty=with_empty)
 
 
 def _started(folder: FsPath) -> str:

@@ -21,7 +21,8 @@ def at_the_start(hidden: Hidden, rank: int, device: str, least: int) -> Iterator
         if place := _where(held, device, least):
             message = (
                 f"The variable {variable} has held {place} since before the first batch, and is no part of the "
-                "model or its data. If you are done with it, as with a loaded checkpoint or an earlier model, delete it."
+                "model or its data. If you are done with it, as with a loaded checkpoint or an earlier model, "
+                "delete it."
             )
             yield Finding("leftover", rank, variable.partition(" ")[0], held.size, message)
     if is_notable_garbage(hidden.garbage, least) and (place := _where(hidden.garbage, device, least)):

@@ -55,7 +55,7 @@ function drawHistory(rank) {
     el("span", {}, el("i", { style: `border-top-style:${template.lineStyle.type};color:${color}` }), `${template.name}: ${meaning}`))));
   const formatter = ([{ dataIndex }]) => {
     const sample = samples[dataIndex];
-    return tip(`Step ${sample[1]}`, sample[2], lines.map(({ template, column }) => [null, template.name, sample[column] ?? 0]));
+    return tip(`Step ${sample[1]}`, sample[2], lines.map(({ template, column }) => [null, template.name, sample[column]]).filter((row) => row[2] !== null));
   };
   draw("history", {
     grid: { ...GRID, top: 14 },

@@ -30,9 +30,9 @@ function ownPart(node) {
   return { name, path: node.path ? `${node.path} ${name}` : name, children: [], rows: [], peak: add("peak"), max: add("max") };
 }
 
-// The outermost layers that match: what lies inside them is in their totals. A * stands for any block's number.
+// The outermost layers that match: what lies inside them is in their totals. A * stands for any part of a name.
 function matches(root, query) {
-  const pattern = new RegExp(query.replace(/[^\w*]/g, "\\$&").replaceAll("*", "(\\*|\\d+)"), "i");
+  const pattern = new RegExp(query.replace(/[^\w*]/g, "\\$&").replaceAll("*", "[^.]*"), "i");
   const search = (node) => (pattern.test(node.path) ? [node] : node.children.flatMap(search));
   return [...root.children, ...(root.rows.length ? [ownPart(root)] : [])].flatMap(search);
 }
@@ -126,7 +126,7 @@ function fillTable(view) {
   if (query) {
     // A number names one block, which a group does not have.
     const found = [root, layers].map((tree) => matches(tree, query)).find((each) => each.length) ?? [];
-    addList(found, `?${query}`, 0, (node) => addNode(node, node.path, 0, false));
+    addList(found, `?${query}`, 0, (node) => addNode(node, node.path, 0, tableState.openAll ?? false));
     if (!rows.length) rows.push(el("tr", {}, el("td", { colSpan: columns.length }, "No layer matches.")));
   } else {
     addRow(root, "All", 0, null);
