@@ -72,7 +72,7 @@ def test_private_torch_names_are_in_one_package():
     files = [file for file in FILES if knows_torch(file) and file.parent.name != "torch_private"]
     files.remove(ROOT / "plan" / "worker" / "trainer.py")  # it has Lightning's private names
     not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate", "_adapter", "_guard", "_held"}
-    not_torchs |= {"_exit"}
+    not_torchs |= {"_exit", "_recorder_of_a_copy"}
     for file in files:
         assert not [
             name for name in imports(file) if name.startswith("torch") and any(map(is_private, name.split(".")))

@@ -90,7 +90,8 @@ def find_hidden(
 
 def is_notable_garbage(held: Holding, least: int) -> bool:
     """On the host, a little garbage from setting up is usual. An earlier model is worth a word."""
-    return max(held.size - held.on_host, held.weights) >= least or held.on_host >= max(least, MUCH_ON_THE_HOST)
+    is_a_model = held.weights >= least and held.size >= 2 * least
+    return is_a_model or held.size - held.on_host >= least or held.on_host >= max(least, MUCH_ON_THE_HOST)
 
 
 def find_buffers(adapter: TrainingAdapter) -> dict[str, Holding]:

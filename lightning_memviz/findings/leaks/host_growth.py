@@ -6,13 +6,14 @@ from itertools import accumulate
 
 from lightning_memviz.capture.counters import ProcessMemory
 from lightning_memviz.findings.leaks.holders import Holding
-from lightning_memviz.findings.leaks.scans import Rise, Scan, steady_rise
+from lightning_memviz.findings.leaks.scans import Rise, Scan, batches_got_longer, steady_rise
 from lightning_memviz.model.units import MIB, format_size
 
 MIN_BYTES = 32 * MIB
 MIN_BATCHES = 36
 SETTLED_AFTER = 10  # batches; before that, libraries load and caches fill
 _MANY_FIGURES = 20
+_SLACK = 16  # times the peak
 
 
 def in_main_process(scans: Sequence[Scan], host_peak: int) -> Rise | None:
@@ -24,7 +25,11 @@ def in_main_process(scans: Sequence[Scan], host_peak: int) -> Rise | None:
     sizes = [each.host.anonymous - held for each, held in zip(scans, most, strict=True)]
     floor = max(MIN_BYTES, host_peak // 2, 2 * (max(tensors, default=0) - min(tensors, default=0)))
     rise = steady_rise(scans, sizes, floor, MIN_BATCHES)
-    return rise if rise and _was_allocated(scans[rise.first].host, scans[-1].host) else None
+    if not rise or not _was_allocated(scans[rise.first].host, scans[-1].host):
+        return None
+    # A longer batch does not fit into the gaps that a shorter one left, so the C allocator's slack grows with it.
+    is_slack = batches_got_longer(scans[rise.first :]) and rise.growth < _SLACK * host_peak
+    return None if is_slack else rise
 
 
 def describe_main_process(rise: Rise, buffers: dict[str, Holding], long_graphs: Sequence[str]) -> str:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_memviz.findings.leaks.holders import Holding
-from lightning_memviz.findings.leaks.scans import Scans, Trend, rising_trend
+from lightning_memviz.findings.leaks.scans import Scans, Trend, batches_got_longer, rising_trend
 from lightning_memviz.model.units import MIB, format_size
 
 MIN_BYTES = MIB
 MIN_BATCHES = 72
 MIN_EPOCHS = 3
 MAX_LEAKS = 5
-_LONGER_BATCHES = 1.1
 
 
 class Leak(NamedTuple):
@@ -104,5 +103,4 @@ def _follows_the_batch(path: str, trend: Trend) -> bool:
     """The same number of tensors, while the batches got longer: it keeps only the latest."""
     first, last = trend.scans[1], trend.scans[-1]
     has_more_tensors = last.holding(path).tensors > first.holding(path).tensors
-    elements = [scan.batch_elements for scan in trend.scans[1:]]
-    return not has_more_tensors and elements == sorted(elements) and elements[-1] > _LONGER_BATCHES * elements[0]
+    return not has_more_tensors and batches_got_longer(trend.scans[1:])

@@ -11,6 +11,7 @@ from lightning_memviz.model.run import Growth, ScannedSize
 
 _MAX_SCANS = 48
 _MAX_PATHS = 256
+_LONGER = 1.1
 
 
 @dataclass
@@ -134,6 +135,11 @@ def steady_rise(scans: Sequence[Scan], sizes: Sequence[int], least_bytes: int, l
         if is_steady and rise.growth >= least_bytes and rise.batches >= least_batches:
             return rise
     return None
+
+
+def batches_got_longer(scans: Sequence[Scan]) -> bool:
+    elements = [scan.batch_elements for scan in scans]
+    return elements == sorted(elements) and elements[-1] > _LONGER * elements[0]
 
 
 def _steps(values: Sequence[int]) -> list[int]:

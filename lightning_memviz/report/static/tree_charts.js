@@ -1,4 +1,6 @@
 // The sunburst and the treemap: two drawings of the tree's items.
+const BOLD = 1.16; // how much wider bold text is
+
 function drawSunburst(items, root, tooltip, onClick, goBack) {
   const depthOf = (list) => (list.length ? 1 + Math.max(...list.map((item) => depthOf(item.children))) : 0);
   const radius = Math.min(byId("sunburst").clientWidth, byId("sunburst").clientHeight) / 2;
@@ -47,14 +49,15 @@ function drawTreemap(items, tooltip, onClick) {
     const pixels = item.branch.value * area;
     const nested = item.children.length > 1 && depth < 3 && pixels > 9000;
     const color = inkOn(item.colour), line = item.branch.line ?? "";
-    const name = fitted(item.branch.name, (widths.get(item.index) ?? Infinity) - 8, 11.5);
+    const room = (widths.get(item.index) ?? Infinity) - 8, name = fitted(item.branch.name, room / (nested ? BOLD : 1), 11.5);
+    const heading = `${name}  ${size(item.branch.value)}`;
     return {
       index: item.index,
       name: item.branch.name,
       value: item.branch.value,
       itemStyle: nested ? { borderColor: item.colour, borderWidth: 2, gapWidth: 1 } : { color: item.colour, borderColor: themed("card"), borderWidth: 0.5 },
       label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ value }) => (name && pixels > 4000 ? `${name}\n${size(value)}\n${line}`.trimEnd() : name) },
-      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: ({ value }) => (pixels > 16000 ? `${name}  ${size(value)}  ${line}` : name) },
+      upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: () => (textWidth(heading, 11.5) * BOLD < room ? `${heading}  ${line}`.trimEnd() : name) },
       children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,
     };
   };
