@@ -56,7 +56,7 @@ function drawTreemap(items, tooltip, onClick) {
       name: item.branch.name,
       value: item.branch.value,
       itemStyle: nested ? { borderColor: item.colour, borderWidth: 2, gapWidth: 1 } : { color: item.colour, borderColor: themed("card"), borderWidth: 0.5 },
-      label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ value }) => (name && pixels > 4000 ? `${name}\n${size(value)}\n${line}`.trimEnd() : name) },
+      label: { show: pixels > (item.branch.remainder ? 3000 : 1100), color, formatter: ({ value }) => (name && pixels > 4000 && textWidth(size(value), 11) < room ? `${name}\n${size(value)}\n${line}`.trimEnd() : name) },
       upperLabel: { show: nested, color, height: 20, fontWeight: 600, formatter: () => (textWidth(heading, 11.5) * BOLD < room ? `${heading}  ${line}`.trimEnd() : name) },
       children: nested ? item.children.map((child) => convert(child, depth + 1)) : undefined,
     };

@@ -1,0 +1,31 @@
+"""The share of a healthy run that goes to the scans and searches for leaks."""
+
+import functools
+import time
+from unittest import mock
+
+from helpers import Lit, Stack, data, fit
+
+from lightning_memviz.findings.leaks.detector import LeakDetector
+
+ENTRIES = ("before_batch", "after_batch", "at_epoch_end", "at_epoch_edge", "at_the_end")
+
+
+def main():
+    spent = []
+
+    def timed(method):
+        @functools.wraps(method)
+        def call(*args):
+            started = time.perf_counter()
+            method(*args)
+            spent.append(time.perf_counter() - started)
+
+        return call
+
+    with mock.patch.multiple(LeakDetector, **{name: timed(getattr(LeakDetector, name)) for name in ENTRIES}):
+        started = time.perf_counter()
+        fit(Lit(Stack(12, 128, 512)), data(32, 128, batches=250), data(32, 128, batches=10), max_epochs=4)
+        seconds = time.perf_counter() - started
+    print(f"\nScans in a healthy run of 1,000 steps (target 0.5%): {sum(spent):.2f} s of {seconds:.0f} s", end="")
+    print(f", {sum(spent) / seconds:.2%}")
