@@ -84,9 +84,7 @@ class LightningAdapter(TrainingAdapter):
     @override
     def other_profiler(self) -> str | None:
         return (
-            "Lightning's PyTorchProfiler"
-            if "PyTorchProfiler" in _class_names(vars(self._trainer)["profiler"])
-            else None
+            "Lightning's PyTorchProfiler" if "PyTorchProfiler" in class_names(vars(self._trainer)["profiler"]) else None
         )
 
     @override
@@ -123,9 +121,9 @@ class LightningAdapter(TrainingAdapter):
         base = None
         if trainer.loggers:
             first = trainer.loggers[0]
-            versioned = {"TensorBoardLogger", "CSVLogger"} & _class_names(first)
+            versioned = {"TensorBoardLogger", "CSVLogger"} & class_names(first)
             # MLflow would take a folder of ours in its file store for a damaged experiment.
-            base = first.log_dir if versioned else None if "MLFlowLogger" in _class_names(first) else first.save_dir
+            base = first.log_dir if versioned else None if "MLFlowLogger" in class_names(first) else first.save_dir
         return f"{os.fspath(base or trainer.default_root_dir).rstrip('/')}/memviz"
 
     @override
@@ -168,7 +166,7 @@ class LightningAdapter(TrainingAdapter):
     def forbids_fused_optimizers(self) -> bool:
         """Under mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
         trainer = self._trainer
-        if "MixedPrecision" not in _class_names(trainer.precision_plugin):
+        if "MixedPrecision" not in class_names(trainer.precision_plugin):
             return False
         own_classes = (
             kind for kind in type(trainer.lightning_module).__mro__ if not kind.__module__.startswith(_PACKAGES)
@@ -190,5 +188,5 @@ class LightningAdapter(TrainingAdapter):
         return [*(getattr(self._trainer, name) for name in _LOOPS), *inner]
 
 
-def _class_names(instance: object) -> set[str]:
+def class_names(instance: object) -> set[str]:
     return {kind.__name__ for kind in type(instance).__mro__}

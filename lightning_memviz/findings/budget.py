@@ -7,14 +7,21 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_memviz.findings import remedies_for
-from lightning_memviz.findings.what_if import Remedy, advised_batches, combined, described_as, scaled
+from lightning_memviz.findings.what_if import (
+    Change,
+    Remedy,
+    advised_batches,
+    combined,
+    described_as,
+    optimizers_scratch,
+    scaled,
+)
 from lightning_memviz.model.blocks import Blocks, Mask
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import (
     ACTIVATIONS,
     BUFFERS,
     GRADIENTS,
-    IN_OPTIMIZER,
     INPUTS,
     OPTIMIZER,
     OTHER,
@@ -27,7 +34,6 @@ from lightning_memviz.model.view import TableView
 _STATE = (PARAMETERS, BUFFERS, GRADIENTS, OPTIMIZER)
 _LEAST_GAIN = 0.005  # of the peak, for a change to be worth a step
 _MOST_SHARDS = 1024
-Estimated = Callable[[TracedBatch, TableView], Blocks]
 
 
 class Step(NamedTuple):
@@ -68,11 +74,11 @@ class Budget:
 def reach(job: Job, budget: int) -> Budget:
     batches = advised_batches(job) or [job.measured_worst("the run")]
 
-    def peak_with(remedies: Sequence[Remedy], estimated: Estimated | None = None) -> int:
+    def peak_with(remedies: Sequence[Remedy], estimated: Change | None = None) -> int:
         def after(batch: TracedBatch) -> int:
             blocks = combined(remedies)(batch, TableView(batch.table))
-            view = TableView(replace(batch.table, blocks=blocks))
             if estimated:  # it keeps each block, so the exact lifetimes still hold
+                view = TableView(replace(batch.table, blocks=blocks))
                 blocks = replace(blocks, size=estimated(batch, view).size)
             return blocks.lifetimes().peak()
 
@@ -104,8 +110,8 @@ def _choose(left: list[Remedy], budget: int, peak_with: Callable[[Sequence[Remed
     return chosen
 
 
-def _estimates(job: Job, worst: TracedBatch, budget: int, peak_with: Callable[[Estimated], int]) -> Iterator[Estimate]:
-    def first_within(options: dict[str, Estimated]) -> Iterator[Estimate]:
+def _estimates(job: Job, worst: TracedBatch, budget: int, peak_with: Callable[[Change], int]) -> Iterator[Estimate]:
+    def first_within(options: dict[str, Change]) -> Iterator[Estimate]:
         """Or else the first that gets about as far as any."""
         found = [Estimate(advice, peak_with(change)) for advice, change in options.items()]
         lowest = min((each.peak_bytes for each in found), default=0)
@@ -139,17 +145,12 @@ def _is_float32(view: TableView) -> Mask:
     dtypes = {each.dtype for each in view.table.described()}
     assumed = ("float32",) if dtypes & {"bfloat16", "float16"} else ("float32", "")
     found: Mask = described_as(view, lambda each: each.dtype in assumed) & (view.blocks.category != OTHER)
-    return found | _in_update(view)
+    return found | optimizers_scratch(view)
 
 
-def _in_update(view: TableView) -> Mask:
-    found: Mask = (view.blocks.category == TEMPORARIES) & (view.phase_at[view.blocks.allocated_at] == IN_OPTIMIZER)
-    return found
-
-
-def _scaling(factors: dict[int, float], *, update: float) -> Estimated:
+def _scaling(factors: dict[int, float], *, update: float) -> Change:
     def change(batch: TracedBatch, view: TableView) -> Blocks:
-        blocks = scaled(view.blocks, _in_update(view), update)
+        blocks = scaled(view.blocks, optimizers_scratch(view), update)
         for category, factor in factors.items():
             blocks = scaled(blocks, blocks.category == category, factor)
         return blocks
@@ -157,12 +158,12 @@ def _scaling(factors: dict[int, float], *, update: float) -> Estimated:
     return change
 
 
-def _smaller(share: float) -> Estimated:
+def _smaller(share: float) -> Change:
     """While batches accumulate, all gradients are held all the time."""
 
     def change(batch: TracedBatch, view: TableView) -> Blocks:
         blocks, gradients = view.blocks, view.blocks.category == GRADIENTS
-        follows_batch = np.isin(blocks.category, (INPUTS, ACTIVATIONS, TEMPORARIES)) & ~_in_update(view)
+        follows_batch = np.isin(blocks.category, (INPUTS, ACTIVATIONS, TEMPORARIES)) & ~optimizers_scratch(view)
         size = np.where(gradients, 0, scaled(blocks, follows_batch, share).size)
         lasting = np.flatnonzero((blocks.allocated_at == 0) & (blocks.freed_at == view.event_count) & ~gradients)
         size[lasting[:1]] += blocks.lifetimes(gradients).peak()
@@ -171,6 +172,6 @@ def _smaller(share: float) -> Estimated:
     return change
 
 
-def _sharded(share: float) -> Estimated:
+def _sharded(share: float) -> Change:
     """It leaves out the one or two blocks that are gathered at a time."""
     return _scaling(dict.fromkeys((PARAMETERS, GRADIENTS, OPTIMIZER), share), update=share)

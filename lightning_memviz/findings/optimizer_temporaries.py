@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from lightning_memviz.findings.what_if import Remedy
+from lightning_memviz.findings.what_if import Remedy, optimizers_scratch
 from lightning_memviz.model.blocks import Blocks
 from lightning_memviz.model.job import Job, TracedBatch
-from lightning_memviz.model.labels import IN_OPTIMIZER, TEMPORARIES
 from lightning_memviz.model.view import TableView
 
 
@@ -19,6 +18,4 @@ def remedies(job: Job) -> Iterator[Remedy]:
 
 
 def _fused(batch: TracedBatch, view: TableView) -> Blocks:
-    return view.blocks.select(
-        ~((view.blocks.category == TEMPORARIES) & (view.phase_at[view.blocks.allocated_at] == IN_OPTIMIZER))
-    )
+    return view.blocks.select(~optimizers_scratch(view))

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_memviz.findings.what_if import Remedy, in_layers
+from lightning_memviz.findings.what_if import Remedy, in_untrained_layers
 from lightning_memviz.model.blocks import Blocks
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import GRADIENTS, IN_BACKWARD, TRAIN
-from lightning_memviz.model.names import is_within
 from lightning_memviz.model.view import TableView
 
 
@@ -23,8 +22,7 @@ def remedies(job: Job) -> Iterator[Remedy]:
 
 def _freed_early(batch: TracedBatch, view: TableView) -> Blocks:
     inherited = (view.blocks.category == GRADIENTS) & (view.blocks.allocated_at == 0)
-    untrained = batch.capture.setup.untrained_layers  # the optimizer does not drop their gradients
-    inherited &= in_layers(view, lambda layer: not any(is_within(layer, outer) for outer in untrained))
+    inherited &= ~in_untrained_layers(batch, view)  # the optimizer does not drop their gradients
     if batch.trace.position.stage != TRAIN:
         return view.blocks.select(~inherited)
     # Those that live on into backward are being accumulated.

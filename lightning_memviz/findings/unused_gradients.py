@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_memviz.findings.what_if import Remedy, described_as, in_layers, next_layer_change
+from lightning_memviz.findings.what_if import Remedy, described_as, in_layers, in_untrained_layers, next_layer_change
 from lightning_memviz.model.blocks import Blocks, Mask
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.labels import ACTIVATIONS, GRADIENTS, IN_BACKWARD, PARAMETERS, TEMPORARIES
-from lightning_memviz.model.names import is_within
 from lightning_memviz.model.units import format_names
 from lightning_memviz.model.view import TableView
 
@@ -24,7 +23,7 @@ def remedies(job: Job) -> Iterator[Remedy]:
 def _frozen(batch: TracedBatch, view: TableView) -> Blocks:
     """Activations go too, but for those that a trained layer's gradient needs on its way through."""
     setup, blocks = batch.capture.setup, view.blocks
-    untrained = in_layers(view, lambda layer: any(is_within(layer, outer) for outer in setup.untrained_layers))
+    untrained = in_untrained_layers(batch, view)
     needless = in_layers(view, set(setup.layers_off_the_gradients_path).__contains__)
     in_backward = view.phase_at[blocks.allocated_at] == IN_BACKWARD
     gone = (untrained & (blocks.category == GRADIENTS)) | (needless & in_backward & (blocks.category == TEMPORARIES))

@@ -8,6 +8,8 @@ import numpy as np
 
 from lightning_memviz.model.blocks import Blocks, Description, Floats, Ints, Mask
 from lightning_memviz.model.job import Job, TracedBatch
+from lightning_memviz.model.labels import IN_OPTIMIZER, TEMPORARIES
+from lightning_memviz.model.names import is_within
 from lightning_memviz.model.run import Finding
 from lightning_memviz.model.units import MIB, format_share, format_size
 from lightning_memviz.model.view import TableView
@@ -84,6 +86,16 @@ def described_as(view: TableView, test: Callable[[Description], object]) -> Mask
 def in_layers(view: TableView, test: Callable[[str], object]) -> Mask:
     found: Mask = np.array([bool(test(layer)) for layer in view.table.layers])[view.blocks.layer]
     return found
+
+
+def optimizers_scratch(view: TableView) -> Mask:
+    found: Mask = (view.blocks.category == TEMPORARIES) & (view.phase_at[view.blocks.allocated_at] == IN_OPTIMIZER)
+    return found
+
+
+def in_untrained_layers(batch: TracedBatch, view: TableView) -> Mask:
+    untrained = batch.capture.setup.untrained_layers
+    return in_layers(view, lambda layer: any(is_within(layer, outer) for outer in untrained))
 
 
 def next_layer_change(view: TableView, events: Ints, count: int = 1) -> Ints:

@@ -29,12 +29,12 @@ class Planner:
     capacity: int
     kernel_cache: str
 
-    def plan(self, value: int | None = None) -> Capture:
+    def plan(self) -> Capture:
         """The verdict is from a run at the real capacity. If that fails, a second run shows the whole step."""
-        exact = self._run(value, stretches=False)
+        exact = self._run(None, stretches=False)
         if exact.result.ending == "planned":
             return self._capture_of(exact)
-        return self._capture_of(self._run(value, stretches=True), failure=exact.result.message)
+        return self._capture_of(self._run(None, stretches=True), failure=exact.result.message)
 
     def largest(self, low: int, high: int, tell: Callable[[int, Capture | None], None]) -> tuple[int | None, Capture]:
         """The value and its plan. If none fits, that is the plan of the lowest.

@@ -37,7 +37,9 @@ class Options:
 
     def measures(self, stage: str) -> bool:
         """For a batch's stage, or for the name of a Trainer's method."""
-        wanted = {each for name in self.stages or _STAGES for each in _STAGES[name]}
+        if self.stages is None:
+            return True
+        wanted = {each for name in self.stages for each in _STAGES[name]}
         return not wanted.isdisjoint(_STAGES["validate" if stage == SANITY_CHECK else stage])
 
     @property

@@ -88,13 +88,6 @@ class TensorScanner:
             _claim_all(result, arguments, INPUTS)
             return result.finish()
 
-    def in_flight(self, values: Any) -> Storages:
-        """A batch and its results."""
-        result = ScanResult()
-        with without_overrides():
-            _claim_all(result, values, RESULT)
-            return result.finish()
-
     def describe(self, setup: Setup) -> None:
         adapter, optimizers = self.adapter, list(self._optimizers())
         setup.model, setup.strategy, setup.torch_version = adapter.name, adapter.strategy_name(), str(torch.__version__)
@@ -235,6 +228,14 @@ class TensorScanner:
 
     def _path_of(self, layer: str) -> AttributePath:
         return AttributePath(None, f"{self.adapter.name}.{layer}" if layer else self.adapter.name, layer=layer)
+
+
+def storages_in(values: Any) -> Storages:
+    """Of a batch and its results."""
+    result = ScanResult()
+    with without_overrides():
+        _claim_all(result, values, RESULT)
+        return result.finish()
 
 
 def _could_be_fused(optimizer: Optimizer, device: torch.device) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_memviz.capture import counters
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.scan import walker
-from lightning_memviz.capture.scan.scanner import TensorScanner
+from lightning_memviz.capture.scan.scanner import storages_in
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.findings.leaks import leak
 from lightning_memviz.findings.leaks.hidden import find_buffers, find_hidden
@@ -135,7 +135,7 @@ class LeakDetector:
         for stage, count in self._batches.items():
             batches[_merged(stage)] += count
         holdings, storages, long_graphs = find_holders(adapter, self._item_sizes)
-        known = [storages, TensorScanner(adapter).in_flight(in_flight)] if in_flight is not None else [storages]
+        known = [storages, storages_in(in_flight)]
         self._batch_elements = BatchShapes.of(in_flight).elements or self._batch_elements
         device = counters.read_device(adapter.device)
         scan = Scan(

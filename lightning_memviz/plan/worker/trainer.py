@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_memviz.callback import MemoryVizCallback
+from lightning_memviz.lightning_adapter import class_names
 from lightning_memviz.plan.protocol import Request
 from lightning_memviz.plan.worker import device, notes
 from lightning_memviz.plan.worker.ending import Ending
@@ -39,12 +40,12 @@ def take_over(request: Request, scratch: Path, ending: Ending) -> None:
         plain_loops.remove()
         stage = trainer.state.fn.value
         _check(trainer, ending)
-        _shorten(trainer, stage)
+        _shorten(trainer)
         _keep_from_saving(package, trainer, scratch, callback)
         device.set_allowance(request.allowance_for(trainer.world_size))
         ending.trainer_starts(stage, trainer.world_size)
         callback.is_last_call = stage == "fit" or not fit_follows()
-        names = {name for each in trainer.callbacks for name in _class_names(each)}
+        names = {name for each in trainer.callbacks for name in class_names(each)}
         ending.result.notes = list(notes.about_later_work(names, fits_again=stage == "fit" and fit_follows()))
         try:
             result = function(*args, **kwargs)
@@ -101,7 +102,7 @@ def _run_as_rank_zero(package: str, gpus: int) -> None:
 def _check(trainer: Any, ending: Ending) -> None:
     if (root := trainer.strategy.root_device) != torch.device("cuda", 0):
         ending.refuse(f'the script\'s Trainer runs on {root}: a plan needs accelerator="gpu" or "auto"')
-    if "DeepSpeedStrategy" in _class_names(trainer.strategy):
+    if "DeepSpeedStrategy" in class_names(trainer.strategy):
         ending.refuse("a plan cannot emulate DeepSpeed. FSDP shards as ZeRO 3 does, and can be planned")
     if torch.distributed.is_initialized() and (size := torch.distributed.get_world_size()) != trainer.world_size:
         ending.refuse(
@@ -110,7 +111,7 @@ def _check(trainer: Any, ending: Ending) -> None:
         )
 
 
-def _shorten(trainer: Any, stage: str) -> None:
+def _shorten(trainer: Any) -> None:
     """The length of training stays as it is, because schedules of the learning rate depend on it."""
     for name in ("limit_val_batches", "limit_test_batches", "limit_predict_batches"):
         limit = getattr(trainer, name)
@@ -129,16 +130,12 @@ def _keep_from_saving(package: str, trainer: Any, scratch: Path, ours: PlanCallb
         type(connector)._attach_model_callbacks(connector)
         trainer.callbacks = [ours, *(each for each in trainer.callbacks if not isinstance(each, MemoryVizCallback))]
         for callback in trainer.callbacks:
-            if _MUTED & (kinds := _class_names(callback)):
+            if _MUTED & (kinds := class_names(callback)):
                 others = () if "Checkpoint" in kinds else ("setup", "teardown")  # its setup only chooses the folder
                 hooks = (name for name in dir(callback) if name.startswith("on_") or name in others)
                 vars(callback).update(dict.fromkeys(hooks, _do_nothing), print=print)
 
     connector._attach_model_callbacks = attach_callbacks
-
-
-def _class_names(instance: object) -> set[str]:
-    return {kind.__name__ for kind in type(instance).__mro__}
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
