@@ -199,6 +199,17 @@ def test_the_zoom_and_the_drill_down_stay(show, report):
     assert page.locator("#crumbs button").all_inner_texts() == ["All", "activations", "net.blocks"]
 
 
+def test_a_drill_down_by_line_is_back_after_a_look_at_the_maxima(show, report):
+    page = show(report)
+    page.click("#group [value=line]")
+    page.click("#parts button >> text=helpers.py >> nth=0")
+    before = page.locator("#crumbs button").all_inner_texts()
+    page.click("#moment [value=max]")
+    assert page.get_attribute("#group [value=category]", "aria-pressed") == "true"
+    page.click("#moment [value=peak]")
+    assert page.locator("#crumbs button").all_inner_texts() == before and len(before) == 2
+
+
 def test_labels_keep_their_number_and_are_never_stumps(show, report):
     page = show(report, 900)
     page.click("#group [value=layer]")

@@ -68,8 +68,12 @@ function opened(branch) {
   return (only?.length ? opened(children[0]) : children).sort((a, b) => b.value - a.value);
 }
 
+// Lines are known only at the peak. The reader's choice stays, and applies again when there are lines.
+const hasLines = (view) => treeState.moment === "peak" && tensorsOf(view).some((each) => each.source);
+const groupOf = (view) => (treeState.group === "line" && !hasLines(view) ? "category" : treeState.group);
+
 function rootBranch(view) {
-  const layers = layersOf(view), { show, group, moment } = treeState;
+  const layers = layersOf(view), group = groupOf(view), { show, moment } = treeState;
   const whole = (only, name) => {
     const tensors = () => tensorsOf(view).filter((each) => only === null || each.category === only);
     return { ...branchOf(layers, only, moment), name, title: name, tensors };
@@ -115,13 +119,12 @@ function within(branch, title) {
 
 function drawTree(view) {
   if (view.peak_bytes === null) treeState.moment = "max";
-  // Lines are known only at the peak. With one category shown, the first two groupings are the same.
-  const hasLines = treeState.moment === "peak" && tensorsOf(view).some((each) => each.source);
-  if (treeState.group === "line" && !hasLines) treeState.group = "category";
-  const isUseless = (value) => (value === "line" ? !hasLines : treeState.show !== "all" && treeState.group !== "line");
+  const group = groupOf(view), shown = { ...treeState, group };
+  // With one category shown, the first two groupings are the same.
+  const isUseless = (value) => (value === "line" ? !hasLines(view) : treeState.show !== "all" && group !== "line");
   for (const key of ["show", "group", "moment"]) {
     for (const choice of byId(key).children) {
-      choice.setAttribute("aria-pressed", choice.value === treeState[key]);
+      choice.setAttribute("aria-pressed", choice.value === shown[key]);
       choice.disabled = (key === "group" && isUseless(choice.value)) || (choice.value === "peak" && view.peak_bytes === null);
     }
   }
@@ -139,7 +142,7 @@ function drawTree(view) {
   byId("tree-hint").textContent = `${treeState.moment === "peak"
     ? "Area is bytes held at the moment of the peak."
     : "Area is the most that each row held at any moment, so the parts add up to more than was ever held at once."
-  }${root.category === null && treeState.group !== "category" ? ` A ${treeState.group} is tinted by its largest category.` : ""} Click a part to go into it, down to its tensors. “(top level)” is code outside any submodule, such as the loss.`;
+  }${root.category === null && group !== "category" ? ` A ${group} is tinted by its largest category.` : ""} Click a part to go into it, down to its tensors. “(top level)” is code outside any submodule, such as the loss.`;
   drawTensors(root);
   byId("parts").replaceChildren(...(root.value ? visibleChildren(root, root.value) : []).map((part) => button(
     `part ${part.title}`, { onclick: () => part.open().length && goTo([...trail.slice(1), part]), ariaDisabled: !part.open().length },
@@ -160,7 +163,7 @@ function drawTree(view) {
     const children = levels > 1 && !branch.remainder ? visibleChildren(branch, root.value) : [];
     const main = LEGEND[branch.category ?? categoryRows(branch.sizes)[0][0]].colour;
     const base = branch.category === null ? blend(themed("layer"), main, 0.4) : main;
-    const fade = branch.category !== null && root.category === null && treeState.group === "layer" ? 0 : 0.15 * (path.length - 1);
+    const fade = branch.category !== null && root.category === null && group === "layer" ? 0 : 0.15 * (path.length - 1);
     const colour = blend(base, themed("card"), Math.min(fade + (branch.remainder ? 0.25 : 0), 0.65));
     const item = { branch, path, colour, index: drawn.length };
     drawn.push(item);
