@@ -49,7 +49,8 @@ class Outputs:
             )
         files = {REPORT: self.page, LOG: log}
         for name, table in self.tables.items():
-            files[f"{name}.csv"] = without_formulas(table).to_csv(index=False, lineterminator="\r\n")
+            marked = table.assign(plan=True) if self.job.plan else table  # a file may be passed on by itself
+            files[f"{name}.csv"] = without_formulas(marked).to_csv(index=False, lineterminator="\r\n")
         return {name: text.as_bytes(content) for name, content in files.items()}
 
     def abridged(self, rows: int) -> dict[str, pd.DataFrame]:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import cuda_helpers
+import pandas as pd
 import pytest
 import torch
 from helpers import MIB
@@ -42,6 +43,7 @@ def test_a_plan_equals_the_real_run(python, capsys):
     batches = lightning_memviz.load(planned["dirpath"]).batches.query("device != 'cpu'")
     assert list(batches.stage) == ["train"] * 3 + ["validate"] * 2 and batches.plan.all()
     assert not lightning_memviz.load("real").batches.plan.any()
+    assert [pd.read_csv(each).plan.all() for each in Path(planned["dirpath"]).glob("*.csv")] == [True] * 6
 
     assert main(["compare", planned["dirpath"], "real"]) == 0
     assert f"The first run is a plan for {gpu}: it fits" in capsys.readouterr().out
