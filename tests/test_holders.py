@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 
 import pytest
 import torch
@@ -128,6 +129,17 @@ def test_a_graph_that_lengthens(detached, run):
     assert [location for location, _ in leaks(run(Averaging(), data(batches=100)))] == ["Averaging.smooth"][detached:]
 
 
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_running_loss_in_a_global(detached, run):
+    class Summing(Lit):
+        def training_step(self, batch):
+            loss = self.loss(batch)
+            CACHE["total"] = CACHE.get("total", 0) + (loss.detach() if detached else loss)
+            return loss
+
+    assert [location for location, _ in leaks(run(Summing(), data(batches=100)))] == ["test_holders.CACHE"][detached:]
+
+
 def test_a_list_that_pops_from_something_else(run):
     class Popping(Lit):
         def __init__(self):
@@ -163,7 +175,8 @@ def test_a_leak_that_is_too_large_to_scan(run, monkeypatch):
     model.seen = []
     callback = run(model, data(batches=100))
     assert leaks(callback) == [("Doing.seen", pytest.approx(600 * 1024, rel=0.02))]
-    assert "holds about 58." in callback.profile.findings.message[0]
+    least, in_all = re.search(r"at least (.+?) MiB.*suggests (.+?) MiB", callback.profile.findings.message[0]).groups()
+    assert 0 < float(least) < 20 and float(in_all) == pytest.approx(100 * 600 / 1024, rel=0.02)
 
 
 class Volume:
@@ -236,7 +249,7 @@ def test_a_leak_of_views_says_what_cloning_saves(run):
     assert ".clone()" in found.message and f"save {100 * (MIB - 4096) / MIB:.1f} MiB" in found.message
 
 
-def test_the_far_search_runs_no_user_code(run):
+def test_the_heap_search_runs_no_user_code(run):
     ran = []
 
     class Meta(type):

@@ -3,6 +3,7 @@
 The nodes get a hook just before a backward, and lose it when that returns. No hook reads or keeps a tensor.
 """
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -24,6 +25,7 @@ from lightning_memviz.capture.torch_private.autograd import (
     backward_creates_graph,
     backward_roots,
     compiles_backward,
+    reference_to_node,
     sequence_nr_of,
     sequence_probe,
 )
@@ -47,6 +49,7 @@ class BackwardTracer:
         self._first_number = sequence_probe()()
         self._made_graph = False
         self.met_a_large_graph = False  # whose nodes were not followed
+        self.early_node: weakref.ref[Any] | None = None  # one from the start of forward
         self._operators = OperatorReader(calls.origins)
         calls.follow(RUN_BACKWARD, self._before_backward)
         calls.follow_results_without_graph(self._operators.read_result)
@@ -86,6 +89,8 @@ class BackwardTracer:
         hide_from_dynamo(before_node)
         places = self._operators.read(nodes, line_log(), self._number_of)
         handles = [node.register_prehook(partial(before_node, number, place)) for node, number, place in places]
+        if handles:
+            self.early_node = reference_to_node(handles[-1])
         line_log().enter(now(), sequence_nr())
 
         @collector_paused()

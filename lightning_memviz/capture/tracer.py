@@ -1,6 +1,7 @@
 """Traces one batch: the allocator's events, the running layers and the tensor scans, from start to stop."""
 
 import atexit
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -45,6 +46,7 @@ class Tracer:
         self._recording = Recording(0, scanner.layers.names)
         self._freed = FreedStorages()
         self.ran_backward = self.skipped_a_backward = False
+        self.early_node: weakref.ref[Any] | None = None  # it lives on if something keeps this batch's graph
         self._backward: BackwardTracer | None = None
         self._compiled = CompiledTracer(self.calls, scanner.layers)
         self.regions_not_split: list[str] = []
@@ -120,7 +122,8 @@ class Tracer:
             self._source.stop()
         self._freed.stop()
         if self._backward:  # it refers to us, and that cycle would keep the model alive
-            self.skipped_a_backward, self._backward = self._backward.met_a_large_graph, None
+            self.skipped_a_backward, self.early_node = self._backward.met_a_large_graph, self._backward.early_node
+            self._backward = None
 
     def _give_up(self, reason: NotRecorded) -> None:
         self.not_recorded = type(reason)(str(reason))  # without the traceback, which holds the frames of the run

@@ -52,7 +52,9 @@ class Recorder:
         self._traces = Traces(self._capture, self._archive)
         self._batches = Batches(self._capture, self._schedule, self._guard, self._traces)
         self._monitor = Monitor(self._capture)
-        self._leaks = LeakDetector(self._capture, self._schedule.batches, self._warn_of)
+        self._leaks = LeakDetector(
+            self._capture, self._schedule.batches, self._warn_of, self._traces.is_first_graph_alive
+        )
         # From `start` to the end:
         self._adapter: TrainingAdapter | None = None
         self._observer: OutOfMemoryObserver | None = None

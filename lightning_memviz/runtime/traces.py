@@ -1,5 +1,8 @@
 """Replays what a tracer recorded, and keeps the result in the capture."""
 
+import weakref
+from typing import Any
+
 from lightning_memviz.capture.sources.base import Unsupported
 from lightning_memviz.capture.tracer import Tracer
 from lightning_memviz.model.events import Recording
@@ -22,8 +25,13 @@ class Traces:
         self.points = Points(capture)
         self.worst: TracedBatch | None = None
         self.unsupported: Unsupported | None = None  # why no events can be recorded in this run
+        self._first_node: weakref.ref[Any] | None = None
         self._count = 0
         self._peaks: dict[int, int] = {}  # of the traces that are kept, by index
+
+    def is_first_graph_alive(self) -> bool:
+        """Whether something still keeps the autograd graph of the first traced batch that had one."""
+        return self._first_node is not None and self._first_node() is not None
 
     def make(self, recording: Recording, tracer: Tracer, position: Position) -> Trace:
         scanner, setup = tracer.scanner, self._capture.setup
@@ -39,6 +47,7 @@ class Traces:
         capture, main = self._capture, self._on_main_device(trace)
         self._count += 1
         capture.traces.append(trace)
+        self._first_node = self._first_node or tracer.early_node
         self.points.refine(trace)
         tracer.scanner.describe(capture.setup)
         if trace.position.stage == TRAIN and trace.complete:

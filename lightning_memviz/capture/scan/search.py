@@ -1,4 +1,4 @@
-"""The far search: finds who holds the tensors that a tensor scan does not reach. It is slow, so it must stay rare."""
+"""The heap search: finds who holds the tensors that a tensor scan does not reach. It is slow, so it must stay rare."""
 
 import dis
 import functools

@@ -1,11 +1,13 @@
 """The autograd engine and its graphs."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_memviz.capture.class_cache import cache_by_class
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
@@ -74,6 +76,12 @@ def sequence_nr_of(node: Any) -> int:
 def results_of(node: Any) -> list[Any]:
     """Objects with the ``shape`` and the ``dtype`` of each result of the operator that made the node."""
     return getattr(node, "_input_metadata", [])
+
+
+def reference_to_node(hook: RemovableHandle) -> weakref.ref[Any]:
+    """A node takes no weak reference, but its dict of hooks does. That lives as long as the node, even when empty."""
+    reference: weakref.ref[Any] = hook.hooks_dict_ref
+    return reference
 
 
 def accumulates_gradient(node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Chooses when to scan for growth and when to search further, so that both take a small share of the run."""
+"""Chooses when to scan for growth, so that scans take a small share of the run."""
 
 import time
 from collections import Counter
@@ -12,15 +12,14 @@ from lightning_memviz.capture.scan import walker
 from lightning_memviz.capture.scan.scanner import storages_in
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.findings.leaks import leak
-from lightning_memviz.findings.leaks.hidden import find_buffers, find_hidden
+from lightning_memviz.findings.leaks.hidden import find_buffers
 from lightning_memviz.findings.leaks.holders import bytes_on, find_holders
-from lightning_memviz.findings.leaks.host_growth import SETTLED_AFTER
 from lightning_memviz.findings.leaks.scans import Scan
-from lightning_memviz.findings.leaks.verdicts import MIN_HELD_BYTES, Verdicts
-from lightning_memviz.model.events import Storages
+from lightning_memviz.findings.leaks.searches import Searches
+from lightning_memviz.findings.leaks.verdicts import Verdicts
 from lightning_memviz.model.labels import ALARMS, HOST, SANITY_CHECK
 from lightning_memviz.model.run import Capture, Finding
-from lightning_memviz.model.units import KIB, MIB
+from lightning_memviz.model.units import MIB
 
 SCAN_EVERY = 12  # a scan is considered after this many batches
 EARLY_BATCHES = (12, 24, 48, 72, 96)  # after these batches of each stage, a scan is never put off
@@ -30,9 +29,6 @@ TIME_SHARE_WHILE_GROWING = 0.03
 GROWING_BYTES = 4 * MIB
 GROWTH_CHECK_SECONDS = 0.25  # between two checks of whether memory is growing
 AWAITED_BATCHES = 1000  # a verdict waits for the end of an epoch that is no further away
-FREE_LIBRARY_SEARCHES, LIBRARIES_TIME_SHARE = 2, 0.005  # going through every library takes a second or two
-_LEFT_BY_A_BATCH = 64 * KIB
-_SEARCH_AGAIN = 8 * MIB  # of growth that no scan explains. It rises with each search that finds no growing holder.
 
 
 class LeakDetector:
@@ -43,11 +39,18 @@ class LeakDetector:
         on_new: Gets each alarm the first time that it is raised.
     """
 
-    def __init__(self, capture: Capture, batches: Counter[str], on_new: Callable[[Finding], None]) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        batches: Counter[str],
+        on_new: Callable[[Finding], None],
+        is_first_graph_alive: Callable[[], bool],
+    ) -> None:
         self._capture, self._batches, self._on_new = capture, batches, on_new
         self._host = counters.HostCounters()
         self._verdicts = Verdicts(capture)
-        self._scans = self._verdicts.near.all
+        self._searches = Searches(self._verdicts, is_first_graph_alive)
+        self._scans = self._verdicts.scans.all
         self._reported: set[tuple[str, str]] = set()
         self._epoch_starts: dict[str, Scan] = {}  # by stage, if there was a scan at the start of its running epoch
         self._item_sizes: dict[str, float] = {}
@@ -55,10 +58,6 @@ class LeakDetector:
         self._epoch_edges = self._batch_elements = self._most_in_use = 0
         self._hooks_have_run = self._awaits_a_trace = False
         self._last_scan_time = self._scan_seconds = self._last_check_time = 0.0
-        self._searched_at: tuple[int, int] | None = None  # the unexplained bytes on the host and on the device
-        self._search_again = _SEARCH_AGAIN
-        self._older: list[Any] = []  # weak references to garbage from before the run
-        self._library_searches, self._next_in_libraries = 0, 0.0
         walker.forget_earlier_runs()
 
     def take_stage_to_trace(self) -> str | None:
@@ -125,7 +124,7 @@ class LeakDetector:
         self._last_check_time = now
         if any(finding.code in ALARMS for finding in self._capture.findings):
             return False  # the growth has its explanation
-        return leak.has_suspect(self._verdicts.near) or self._in_use(adapter) > self._most_in_use + GROWING_BYTES
+        return leak.has_suspect(self._verdicts.scans) or self._in_use(adapter) > self._most_in_use + GROWING_BYTES
 
     def _in_use(self, adapter: TrainingAdapter) -> int:
         return self._host.own_parts().anonymous + (counters.allocated(adapter.device) or 0)
@@ -150,45 +149,15 @@ class LeakDetector:
             max((device.allocated or 0) - bytes_on(str(adapter.device), *known), 0),
             long_graphs,
         )
-        self._verdicts.near.add(scan)
-        self._search_if_needed(adapter, scan, known)
+        self._verdicts.scans.add(scan)
+        if len(self._scans) == 1:
+            self._searches.at_the_start(adapter, scan, known)
+        else:
+            self._searches.if_memory_grows(adapter, scan, known)
         self._hooks_have_run = False
         self._most_in_use = max(self._most_in_use, self._in_use(adapter))
         self._last_scan_time = time.perf_counter()
         self._scan_seconds = self._last_scan_time - started
-
-    def _search_if_needed(self, adapter: TrainingAdapter, scan: Scan, known: list[Storages]) -> None:
-        """At the start, and then only while memory grows that the scans do not explain."""
-        verdicts, is_first = self._verdicts, len(self._scans) == 1
-        level = scan.host.anonymous - scan.host_tensor_bytes, scan.unexplained_bytes
-        if not is_first:
-            if scan.count < SETTLED_AFTER:
-                return
-            self._searched_at = before = self._searched_at or level
-            has_grown = any(now >= then + self._search_again for now, then in zip(level, before, strict=True))
-            has_a_lead = len(verdicts.far.all) == 1 and verdicts.left_by_a_batch >= _LEFT_BY_A_BATCH
-            is_new = not verdicts.far.all or scan.count > verdicts.far.all[-1].count
-            if not is_new or not (has_grown or has_a_lead or leak.has_suspect(verdicts.far)):
-                return
-            self._searched_at = level
-        started = time.perf_counter()
-        hidden = find_hidden(
-            adapter,
-            known,
-            least=MIN_HELD_BYTES if is_first else 0,
-            is_first=is_first,
-            ignored=self._older,
-            with_libraries=started >= self._next_in_libraries,
-        )
-        if is_first:
-            self._older = hidden.unreached
-        elif hidden.unreached:
-            self._library_searches += 1
-            if self._library_searches >= FREE_LIBRARY_SEARCHES:
-                self._next_in_libraries = started + (time.perf_counter() - started) / LIBRARIES_TIME_SHARE
-        verdicts.add_search(hidden, scan)
-        if not is_first and not leak.has_suspect(verdicts.far):
-            self._search_again *= 8 if verdicts.has_garbage else 2
 
     def _judge(self, adapter: TrainingAdapter, stage: str, batches_left: int | None) -> None:
         is_near = batches_left is not None and batches_left <= AWAITED_BATCHES

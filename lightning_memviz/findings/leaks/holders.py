@@ -22,16 +22,15 @@ class Holding:
     unviewed: int = 0  # how much of the size lies outside the views that are kept
     on_host: int = 0
     weights: int = 0
+    extrapolated: int = 0  # how much of the size the scan had no time to count
     oldest: weakref.ref[Tensor] | None = None  # the first tensor that was found
     is_managed: bool = False  # by the framework, which empties it each epoch or fills it only once
-    is_estimate: bool = False  # from the part that the scan had time for
 
     def add(self, other: "Holding") -> None:
-        for name in ("size", "tensors", "graph", "nodes", "unviewed", "on_host", "weights"):
+        for name in ("size", "tensors", "graph", "nodes", "unviewed", "on_host", "weights", "extrapolated"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.oldest = self.oldest or other.oldest
         self.is_managed |= other.is_managed
-        self.is_estimate |= other.is_estimate
 
 
 class Holdings(NamedTuple):
@@ -68,8 +67,8 @@ def find_holders(adapter: TrainingAdapter, shares: dict[str, float]) -> tuple[Ho
     unknown = [*long_graphs, *map(str, walked.unfinished)]
     for walk in walked.partial:
         if (held := found.get(walk.path)) and walk.position:
-            held.size = int(shares.setdefault(str(walk.path), held.size / walk.position) * walk.size)
-            held.tensors, held.is_estimate = walk.size, True
+            size = int(shares.setdefault(str(walk.path), held.size / walk.position) * walk.size)
+            held.size, held.extrapolated, held.tensors = size, held.extrapolated + size - held.size, walk.size
             unknown = [each for each in unknown if each != str(walk.path)]
     return Holdings(_by_name(found, adapter), unknown), storages, long_graphs
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lightning_memviz.findings.leaks.holders import Holding
 from lightning_memviz.findings.leaks.scans import Scans, Trend, batches_got_longer, rising_trend
+from lightning_memviz.model.run import Growth
 from lightning_memviz.model.units import MIB, format_size
 
 MIN_BYTES = MIB
@@ -18,6 +19,7 @@ class Leak(NamedTuple):
     held: Holding
     rate: int | None  # None for a graph whose nodes take the memory
     message: str
+    growth: Growth
 
 
 def find(scans: Scans, awaited: set[str]) -> list[Leak]:
@@ -80,7 +82,7 @@ def _leaks(scans: Scans, awaited: set[str]) -> Iterator[Leak]:
             advice = cure(held) or "Clear it each epoch (for a metric, call reset()), or keep only what you need."
             message = (
                 f"{path} grows by {format_size(trend.rate)} a batch in stage {trend.stage}, "
-                f"and holds {'about ' * held.is_estimate}{format_size(held.size)}. {advice}"
+                f"and holds {_size_of(held)}. {advice}"
             )
         else:
             message = (
@@ -88,7 +90,16 @@ def _leaks(scans: Scans, awaited: set[str]) -> Iterator[Leak]:
                 "It keeps each step's nodes alive on the host, even after backward has freed their tensors: "
                 "call .detach() or .item() on what you add to it."
             )
-        yield Leak(path, held, trend.rate if in_bytes else None, message)
+        yield Leak(path, held, trend.rate if in_bytes else None, message, scans.growth_of(path))
+
+
+def _size_of(held: Holding) -> str:
+    if not held.extrapolated:
+        return format_size(held.size)
+    return (
+        f"at least {format_size(held.size - held.extrapolated)}. The scan ran out of time, so the growth is estimated "
+        f"from its length, which suggests {format_size(held.size)} in all"
+    )
 
 
 def _has_lasted(trend: Trend, is_excused: bool, awaited: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Weighs the scans and the far searches together, so that one cause gives one finding."""
+"""Weighs the scans and the heap searches together, so that one cause gives one finding."""
 
 from collections.abc import Callable, Iterator
 
@@ -20,7 +20,7 @@ MIN_HELD_BYTES = 16 * MIB
 class Verdicts:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self.near, self.far = Scans(), Scans()
+        self.scans, self.searches = Scans(), Scans()
         self.stage_to_trace: str | None = None  # a traced batch of it would show the line that leaks
         self.left_by_a_batch = 0  # the most that a traced batch has left on the host with no owner
         self._at_start: Hidden | None = None
@@ -54,12 +54,12 @@ class Verdicts:
             self._garbage = max(filter(None, [found, self._garbage]), key=lambda each: each.bytes or 0, default=None)
         held = {holder.path: each for holder, each in hidden.held.items()}
         if hidden.is_complete or held:
-            self.far.add(
+            self.searches.add(
                 Scan(beside.batches, Holdings(held, []), batch_elements=beside.batch_elements, ends=beside.ends)
             )
 
     def note_piles(self, stage: str, start: Scan, batches_left: int | None) -> None:
-        self._running_piles = list(pile_up.find(stage, start, self.near.all[-1], batches_left))
+        self._running_piles = list(pile_up.find(stage, start, self.scans.all[-1], batches_left))
         if batches_left == 0:
             for pile in self._running_piles:
                 self._piles[pile.path] = max(self._piles.get(pile.path, pile), pile, key=lambda each: each.size)
@@ -69,29 +69,30 @@ class Verdicts:
         """Puts today's findings into the capture, in place of the earlier ones."""
         self._read_new_traces()
         capture, growth, found = self._capture, [], []
-        near, far = leak.find(self.near, awaited), leak.find(self.far, awaited)
-        far = [each for each in far if each.path not in {known.path for known in near}]  # too large for one scan
-        is_partial = any(each.held.is_estimate for each in near)
-        for scans, each in [*((self.near, each) for each in near), *((self.far, each) for each in far)]:
+        scanned = leak.find(self.scans, awaited)
+        paths = {each.path for each in scanned}  # a search finds the rest of a holder that is too large for one scan
+        searched = [each for each in leak.find(self.searches, awaited) if each.path not in paths]
+        is_partial = any(each.held.extrapolated for each in scanned)
+        for each in (*scanned, *searched):
             is_on_device = each.rate and each.held.on_host * 2 < each.held.size
-            full = device_growth.when_full(self.near.all, each.rate or 0) if is_on_device else ""
+            full = device_growth.when_full(self.scans.all, each.rate or 0) if is_on_device else ""
             found.append(Finding(LEAK, capture.rank, each.path, each.rate, each.message + full))
-            growth += [scans.growth_of(each.path)] if each.rate else []
-        piles = self._large_piles({each.path for each in near})
+            growth += [each.growth] if each.rate else []
+        piles = self._large_piles(paths)
         found += [Finding("pile_up", capture.rank, *pile) for pile in piles]
-        growth += [self.near.growth_of(pile.path) for pile in piles]
+        growth += [self.scans.growth_of(pile.path) for pile in piles]
         if self._at_start and self._peaks:
             found += leftovers.at_the_start(self._at_start, capture.rank, capture.setup.device, self._least)
         found += filter(None, [self._garbage])
 
-        # What a far search has found growing explains the totals, even before it has grown for long enough.
-        if not (self._garbage or far or is_partial or leak.has_suspect(self.far)):
+        # What a heap search has found growing explains the totals, even before it has grown for long enough.
+        if not (self._garbage or searched or is_partial or leak.has_suspect(self.searches)):
             for finding, series in self._on_device():
                 found.append(finding)
                 growth.append(series)
-            if not any(each.rate is None for each in near):
+            if not any(each.rate is None for each in scanned):
                 found += self._in_main_process(find_buffers)
-        if in_workers := host_growth.in_workers(self.near.all):
+        if in_workers := host_growth.in_workers(self.scans.all):
             self._in_workers = Finding(HOST_GROWTH, capture.rank, "workers", in_workers[0].rate, in_workers[1])
         found += filter(None, [self._in_workers])
         capture.findings = [each for each in capture.findings if each.code not in CODES] + found
@@ -112,7 +113,7 @@ class Verdicts:
         ]
 
     def _on_device(self) -> Iterator[tuple[Finding, Growth]]:
-        if not (found := device_growth.find(self.near.all)):
+        if not (found := device_growth.find(self.scans.all)):
             return
         (rise, stage), capture = found, self._capture
         device, traces = capture.setup.device, [each for each in capture.traces if each.position.stage == stage]
@@ -120,16 +121,16 @@ class Verdicts:
         if traces and not line and not self._has_asked_for_a_trace:  # the growth began after the traced batches
             self.stage_to_trace, self._has_asked_for_a_trace = stage, True
             return
-        message = device_growth.describe(device, rise, stage, line) + device_growth.when_full(self.near.all, rise.rate)
-        series = [ScannedSize(scan.count, scan.unexplained_bytes) for scan in self.near.all]
+        message = device_growth.describe(device, rise, stage, line) + device_growth.when_full(self.scans.all, rise.rate)
+        series = [ScannedSize(scan.count, scan.unexplained_bytes) for scan in self.scans.all]
         yield Finding(LEAK, capture.rank, line or device, rise.rate, message), Growth(line or device, series)
 
     def _in_main_process(self, find_buffers: Callable[[], dict[str, Holding]]) -> Iterator[Finding]:
-        rise = host_growth.in_main_process(self.near.all, self._peaks.get(HOST, 0))
+        rise = host_growth.in_main_process(self.scans.all, self._peaks.get(HOST, 0))
         if rise:
             if 2 * rise.growth >= 3 * self._growth_at_buffers:
                 self._buffers, self._growth_at_buffers = find_buffers(), rise.growth
-            message = host_growth.describe_main_process(rise, self._buffers, self.near.all[-1].long_graphs)
+            message = host_growth.describe_main_process(rise, self._buffers, self.scans.all[-1].long_graphs)
             yield Finding(HOST_GROWTH, self._capture.rank, "", rise.rate, message)
 
     def _read_new_traces(self) -> None:
