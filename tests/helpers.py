@@ -2,6 +2,9 @@ import socket
 import sys
 from collections import OrderedDict
 
+import quick_start  # noqa: F401
+
+# isort: split
 import lightning as L
 import torch
 from torch import nn
