@@ -49,7 +49,7 @@ $(CUDA_VENV)/.cuda: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_PYTHON) -m pip install --quiet torch==$(CUDA_TORCH) $(if $(LIGHTNING),lightning==$(LIGHTNING) pytorch-lightning==$(LIGHTNING))
 	$(CUDA_PYTHON) -m pip install --quiet --editable . pytest pytest-xdist transformers deepspeed peft \
-		'jsonargparse[signatures]' tensorboard
+		'jsonargparse[signatures]' tensorboard httpx
 	touch $@
 
 $(VENV)/.base: pyproject.toml hatch_build.py

@@ -38,7 +38,8 @@ def files(folder):
 
 @pytest.mark.parametrize(("ending", "status"), [("fits", 0), ("too large", 1), ("error", 2)])
 def test_nothing_is_saved_logged_or_sent(ending, status, server, tmp_path_factory, monkeypatch):
-    pytest.importorskip("tensorboard")
+    for package in ("httpx", "huggingface_hub", "safetensors", "tensorboard"):
+        pytest.importorskip(package)
     Path("earlier/checkpoints").mkdir(parents=True)
     for name in ("earlier/checkpoints/last.ckpt", "earlier/results.txt"):
         Path(name).write_text("real")

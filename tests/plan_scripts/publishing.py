@@ -8,6 +8,7 @@ import urllib.request
 from pathlib import Path
 
 import httpx
+import huggingface_hub
 import lightning as L
 import safetensors.torch
 import torch
@@ -72,6 +73,7 @@ class Model(L.LightningModule):
         shutil.rmtree("earlier/checkpoints")
         urllib.request.urlopen(f"{server}/weights", data=b"made up")
         httpx.put(f"{server}/weights", content=b"made up").raise_for_status()
+        huggingface_hub.get_session().put(f"{server}/push_to_hub").raise_for_status()  # whichever client it has
 
     def validation_step(self, batch):
         self.log("val_loss", self.layer(batch).sum())

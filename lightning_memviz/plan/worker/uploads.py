@@ -42,5 +42,6 @@ def drop() -> list[str]:
         )
 
     connection.putrequest = putrequest
-    after_import("httpx", guard_httpx)
+    for name in ("httpx", "httpx2"):  # Hugging Face's hub uses one or the other, by its version
+        after_import(name, guard_httpx)
     return hosts
