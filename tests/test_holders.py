@@ -17,7 +17,9 @@ CACHE = {}
 
 
 @pytest.fixture
-def run(device):
+def run(device, monkeypatch):
+    # This process has loaded every library, and what is found must not depend on the machine's speed.
+    monkeypatch.setattr("lightning_memviz.capture.scan.search.MAX_SECONDS", 60)
     yield functools.partial(fit, accelerator=device.type, devices=1)
     CACHE.clear()
     remembered.cache_clear()
@@ -215,6 +217,15 @@ def test_an_earlier_fold_that_awaits_collection(run, device):
         gc.enable()
     assert found.location == "garbage" and "Lit" in found.message and "gc.collect()" in found.message
     assert found.bytes == pytest.approx(2 * 4 * (33 + 2049) * 2048, rel=0.01)  # weights and gradients
+
+
+def test_a_leftover_whose_holder_is_not_found_in_time(run, device, monkeypatch):
+    monkeypatch.setattr("lightning_memviz.capture.scan.search.MAX_SECONDS", 0)
+    assert not findings(run().profile, "leftover")
+    earlier = nn.Linear(4096, 4096, bias=False, device=device)
+    (found,) = findings(run().profile, "leftover")
+    assert found.bytes == pytest.approx(earlier.weight.nbytes, rel=0.01)
+    assert found.location == "" and "ran out of time" in found.message
 
 
 def test_predictions_pile_up(device):

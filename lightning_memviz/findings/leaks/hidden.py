@@ -41,6 +41,7 @@ class Hidden(NamedTuple):
     garbage_owners: list[str]  # classes, those with the most bytes first
     is_complete: bool
     unreached: list[weakref.ref[Tensor]]  # garbage, or held by native code. Only a search of the libraries tells.
+    out_of_time: Holding  # what was still without a holder when the time for the libraries ran out
 
 
 def find_hidden(
@@ -71,12 +72,14 @@ def find_hidden(
                         return
 
         if is_enough(least):
-            return Hidden({}, Holding(), [], True, [])
+            return Hidden({}, Holding(), [], True, [], Holding())
         search = Search(_roots(adapter))
         follow(search.from_users())
         is_worth_it = _total(left).size >= max(least, _FOR_LIBRARIES)
+        out_of_time = Holding()
         if with_libraries and is_worth_it and (not is_first or is_notable_garbage(_total(left), least)):
             follow(search.from_libraries())
+            out_of_time = Holding() if search.is_complete else _total(left)
         held: dict[Holder, Holding] = defaultdict(Holding)
         named = (key for key, each in sizes.items() if each.size >= _SMALLEST or each.nodes >= _LONG_GRAPH)
         for key, holder in search.holders_of(key for key in named if key not in left).items():
@@ -85,7 +88,7 @@ def find_hidden(
         search.forget()
         garbage = _garbage(reached, left) if is_complete and left else (Holding(), [])
         unreached = [each.oldest for each in left.values() if each.oldest and (is_complete or is_first)]
-        return Hidden(dict(held), *garbage, is_complete or not is_worth_it, unreached)
+        return Hidden(dict(held), *garbage, is_complete or not is_worth_it, unreached, out_of_time)
 
 
 def is_notable_garbage(held: Holding, least: int) -> bool:

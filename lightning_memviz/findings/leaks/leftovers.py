@@ -31,6 +31,12 @@ def at_the_start(hidden: Hidden, rank: int, device: str, least: int) -> Iterator
             "A model and its Trainer refer to each other, so call gc.collect() after you let go of earlier ones."
         )
         yield Finding("leftover", rank, "garbage", hidden.garbage.size, message)
+    if is_notable_garbage(hidden.out_of_time, least) and (place := _where(hidden.out_of_time, device, least)):
+        message = (
+            f"Before the first batch, {place} was in tensors that are no part of the model or its data. The search "
+            "for their holder ran out of time. If they belong to an earlier model, delete it and call gc.collect()."
+        )
+        yield Finding("leftover", rank, "", hidden.out_of_time.size, message)
 
 
 def garbage_of_batches(hidden: Hidden, rank: int, device: str, least: int) -> Finding | None:
