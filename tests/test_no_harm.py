@@ -5,6 +5,7 @@ import errno
 import gc
 import os
 import pickle
+import runpy
 import warnings
 import weakref
 from pathlib import Path
@@ -470,6 +471,41 @@ def test_a_finished_model_with_a_class_of_its_own_is_not_kept():
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_finished_script_is_not_kept_by_its_classes():
+    """A class leads to its methods, and they lead to the script's variables."""
+    Path("script.py").write_text("""
+import weakref
+from helpers import *
+class Slotted:
+    __slots__ = ("tensor",)
+    def __init__(self):
+        self.tensor = torch.ones(4)
+class Plain:
+    def __init__(self):
+        self.inner = Slotted()
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+class Own(Lit):
+    def loss(self, batch):
+        return Square.apply(self.net(batch[0])).mean()
+model = Own()
+model.kept = Plain()
+weight = weakref.ref(model.net[0].weight)
+profile = fit(model, data(batches=24)).profile
+""")
+    variables = runpy.run_path("script.py")
+    weight, profile = variables["weight"], variables["profile"]
+    del variables
+    gc.collect()
+    assert weight() is None and held(profile, tensor="kept.inner.tensor") == 16
 
 
 def test_a_very_deep_graph_does_not_overflow_the_stack(python):

@@ -1,36 +1,26 @@
 """A cache by class that keeps no class alive.
 
-torch makes a class for each parametrized module, and that class holds the module. An ordinary cache would keep every
-model of a sweep.
+A class can hold a whole model. torch makes one for each parametrized module, and a script's class leads through its
+methods to all of the script's variables.
 """
 
 import functools
-import sys
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
 
-def cache_by_class(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """For a function whose first argument is a class. Only classes that live for good anyway are cached."""
-    cache: dict[Hashable, tuple[type, _Result]] = {}  # the class is held, so that its id is not used again
+def cache_by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    """The result must not refer to the class. The key is its id, since a metaclass may have its own ``__hash__``."""
+    cache: dict[int, tuple[weakref.ref[type], _Result]] = {}
 
     @functools.wraps(function)
-    def cached(kind: type, *arguments: Hashable) -> _Result:
-        if entry := cache.get((id(kind), arguments)):
-            _, result = entry
-            return result
-        result = function(kind, *arguments)
-        if _lives_for_good(kind):
-            cache[id(kind), arguments] = kind, result
+    def cached(kind: type) -> _Result:
+        if not (entry := cache.get(key := id(kind))):
+            entry = cache[key] = weakref.ref(kind, functools.partial(cache.pop, key)), function(kind)
+        _, result = entry
         return result
 
     return cached
-
-
-def _lives_for_good(kind: type) -> bool:
-    module, name, flags = (type.__getattribute__(kind, each) for each in ("__module__", "__name__", "__flags__"))
-    made_at_run_time = flags & 1 << 9
-    members: Any = getattr(sys.modules.get(module), "__dict__", {}) if type(module) is str else {}
-    return not made_at_run_time or members.get(name) is kind

@@ -316,18 +316,30 @@ def _iterator_of(base: Any, value: Any) -> Callable[[bool], Iterator[Any]]:
     return iterate
 
 
-@cache_by_class
 def _shape_of(kind: type) -> tuple[Any, Any, list[tuple[str, Any]]]:
     """The built-in kind of a class, and the interpreter's own descriptors for its ``__dict__`` and slots."""
+    base, places = _descriptor_places(kind)
+    slots = {}
+    for name, index in places:
+        for ancestor in type.__getattribute__(kind, "__mro__")[index : index + 1]:
+            if type(slot := type.__getattribute__(ancestor, "__dict__").get(name)) in _NATIVE:
+                slots[name] = slot
+    return base, slots.pop("__dict__", None), list(slots.items())
+
+
+@cache_by_class
+def _descriptor_places(kind: type) -> tuple[Any, list[tuple[str, int]]]:
+    """Each descriptor as its name and its class's index in the MRO. The descriptor itself would hold that class."""
     module = type.__getattribute__(kind, "__module__")
     if issubclass(kind, _CODE) or (type(module) is str and f"{module}.".startswith(_EXCLUDED_PACKAGES)):
-        return None, None, []
+        return None, []
     base = next((each for each in (Tensor, nn.Module, dict, *_SEQUENCES) if issubclass(kind, each)), None)
-    dict_slot, slots = None, []
-    for ancestor in type.__getattribute__(kind, "__mro__"):
+    places: dict[str, int] = {}
+    for index, ancestor in enumerate(type.__getattribute__(kind, "__mro__")):
         members = type.__getattribute__(ancestor, "__dict__")
-        if dict_slot is None and type(members.get("__dict__")) in _NATIVE:
-            dict_slot = members["__dict__"]
-        if "__slots__" in members:
-            slots += [(name, slot) for name, slot in members.items() if type(slot) is types.MemberDescriptorType]
-    return base, dict_slot, slots
+        if type(members.get("__dict__")) in _NATIVE:
+            places.setdefault("__dict__", index)
+        for name, slot in members.items() if "__slots__" in members else ():
+            if type(slot) is types.MemberDescriptorType:
+                places.setdefault(name, index)
+    return base, list(places.items())
