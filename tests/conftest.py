@@ -33,15 +33,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs CUDA: `make test-cuda` runs it"))
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Before fixtures of any scope. The callback would report what earlier tests left, and it sees nothing frozen."""
     gc.collect()
-    gc.freeze()  # so that collecting before each test is quick
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_garbage():
-    """The callback would report an earlier test's model as a leftover."""
-    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
