@@ -8,6 +8,7 @@ from pathlib import Path
 os.environ.update(
     LIGHTNING_MEMVIZ_STRICT="1",
     OMP_NUM_THREADS="1",
+    TORCHINDUCTOR_VEC_ISA_OK="0",  # kernels without vector instructions compile sooner
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     NCCL_SOCKET_IFNAME="lo",
     WANDB_MODE="offline",

@@ -29,7 +29,6 @@ def runs(python, device, tmp_path_factory):
 
     def run(name, jobs):
         env = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        env["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # kernels without vector instructions compile sooner
         done = python(compile_jobs.__file__, device.type, name, *jobs, cwd=folder, env=env, timeout=900)
         code = {path.name: path.read_text() for path in cache.glob("??/*.py")}
         return SimpleNamespace(results=json.loads(done.stdout.split("\n")[-2]), folder=folder / name, code=code)
