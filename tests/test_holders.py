@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from helpers import MIB, Lit, data, findings, fit, mlp, trainer
+from helpers import MIB, Lit, data, findings, fit, held, mlp, trainer
 from lightning.pytorch import Callback
 from torch import nn
 
@@ -169,6 +169,24 @@ def test_a_scan_goes_on_where_time_ran_out(run, monkeypatch):
     model = Doing(lambda module, index: module.corpus[-1].append(block(module.device)))
     model.corpus = [[[n] for n in range(100)] for _ in range(100)] + [[]]
     assert leaks(run(model, data(batches=100))) == [("Doing.corpus", MIB)]
+
+
+def records_without_tensors(numbers):
+    return [{"box": [0] * numbers, "feature": None} for _ in range(900)]
+
+
+def test_a_record_that_is_filled_in_place(run):
+    model = Doing(lambda module, index: index or module.records[1].update(feature=block(module.device, 8)))
+    model.records = records_without_tensors(6)
+    assert held(run(model).profile, category="retained") // MIB == 8
+
+
+def test_a_new_run_looks_at_every_record_again(run, device):
+    model = Lit()
+    model.records = records_without_tensors(40)
+    run(model)
+    model.records[1]["feature"] = block(device, 8)
+    assert held(run(model).profile, category="retained") // MIB == 8
 
 
 def test_a_leak_that_is_too_large_to_scan(run, monkeypatch):

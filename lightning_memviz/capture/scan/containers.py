@@ -35,3 +35,7 @@ class ContainerWalk:
 def items_without_tensors(key: int, path: object, size: int) -> int:
     known = _without_tensors.get(key)
     return known.items if known and known.items <= size and known.path == str(path) else 0
+
+
+def forget_containers() -> None:
+    _without_tensors.clear()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_memviz.capture.class_cache import cache_by_class
 from lightning_memviz.capture.interrupts import raise_if_from_a_signal
-from lightning_memviz.capture.scan.containers import ContainerWalk, items_without_tensors
+from lightning_memviz.capture.scan.containers import ContainerWalk, forget_containers, items_without_tensors
 from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, saved_by
 from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
 
@@ -27,6 +27,7 @@ _MAX_NAMED_KEYS = 32  # a larger dict has one path, like a list
 _LARGE = 1000
 _PROBE = 16
 _STEPS_A_TURN = 4000
+_CHEAP_STEPS = 20_000  # a scan this short is repeated in full, since an old item may be given a tensor
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _CONTAINERS = frozenset({dict, *_SEQUENCES})  # these very types, whose truth is no code of the user's
@@ -121,7 +122,8 @@ class Walker:
             walk = self._paused.popleft()
             if not self._until_deadline(walk.path, self._take_turn, walk):
                 self.walked.partial.append(walk)
-            walk.remember()
+            if self._steps > _CHEAP_STEPS or self.walked.unfinished:
+                walk.remember()
 
     def _until_deadline(self, path: AttributePath, function: Callable[..., None], *args: Any) -> bool:
         try:
@@ -273,6 +275,7 @@ class Walker:
 
 def forget_earlier_runs() -> None:
     _endless_graphs.clear()
+    forget_containers()
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
