@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import synthetic
-from helpers import Lit, Stack, data, fit
+from helpers import Lit, Stack, data, fit, mlp
 from pages import *  # noqa: F403
 from test_diagnoses import Failing
 
 from lightning_memviz import load
 from lightning_memviz.cli import main
-from lightning_memviz.model.units import format_size
+from lightning_memviz.model.units import format_share, format_size
 
 pytestmark = [needs_chromium, pytest.mark.filterwarnings("ignore:lightning_memviz")]
 TESTS = Path(__file__).parent
@@ -120,6 +120,44 @@ def test_by_keyboard_alone(show, profile, report):
     assert page.evaluate("timelineState.end - timelineState.start") == pytest.approx(50)
     page.press("#history", "End")
     assert f"{profile.history.host_rss_bytes.iloc[-1]:,} B" in page.inner_text("#history .tip")
+
+
+def test_the_focus_goes_to_the_first_row_that_show_more_adds(show):
+    page = show(fit(Lit(mlp(*[8] * 111)), data(8, batches=2), viz={"trace_steps": 1}).profile.to_html())
+    page.uncheck("#repeat")
+    page.click("#unfold")
+    before = list(table(page))
+    page.press("[aria-label='Show more']", "Enter")
+    added = [path for path in table(page) if path not in before]
+    assert page.evaluate("document.activeElement.dataset.path") == added[0]
+
+
+def test_the_charts_leave_the_browser_its_shortcuts(show, report):
+    page = show(report)
+    page.focus("#timeline")
+    page.keyboard.down("Control")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.down("=")
+    page.keyboard.up("Control")
+    page.keyboard.up("=")
+    page.keyboard.press("Meta+ArrowLeft")
+    assert page.evaluate("timelineState.end - timelineState.start") == 100 and not page.is_visible("#timeline .tip")
+
+
+def test_shares_are_rounded_as_in_the_summary(show, report):
+    shown = show(report).evaluate("Array.from({length: 401}, (_, part) => share(part, 400))")
+    assert shown == [format_share(part, 400) for part in range(401)]
+
+
+@pytest.mark.parametrize(("indices", "note"), [([0], "1 compiled"), ([1, 2], "2 compiled"), ([0, 1, 2], "compiled")])
+def test_a_group_says_how_many_of_its_blocks_are_compiled(indices, note, show):
+    model = Lit(Stack(3))
+    for index in indices:
+        model.net.blocks[index].compile(backend="eager")
+    page = show(fit(model, data(64)).profile.to_html())
+    page.check("#repeat")
+    page.fill("#search", "blocks.*")
+    assert page.locator("tr[data-path='net.blocks.*'] small").all_inner_texts() == ["\N{MULTIPLICATION SIGN} 3", note]
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,7 @@ def format_size(size: int, *, signed: bool = False) -> str:
 
 def format_share(part: int, whole: int) -> str:
     share = part / whole if whole else 0
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
 
 
 def format_ranks(ranks: Iterable[int]) -> str:

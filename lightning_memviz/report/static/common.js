@@ -54,9 +54,11 @@ function fitted(name, width, pixels) {
   return textWidth(number.slice(1), pixels) <= width ? number.slice(1) : "";
 }
 
+// As units.format_share.
 function share(part, whole) {
   const fraction = whole ? part / whole : 0;
-  return fraction > 0 && fraction < 0.005 ? "<1%" : `${Math.round(fraction * 100)}%`;
+  share.format ??= new Intl.NumberFormat("en-US", { maximumFractionDigits: 0, roundingMode: "halfEven", useGrouping: false });
+  return fraction > 0 && fraction <= 0.005 ? "<1%" : `${share.format.format(fraction * 100)}%`;
 }
 
 const count = (number, noun, plural = `${noun}s`) => `${number.toLocaleString("en-US")} ${number === 1 ? noun : plural}`;
@@ -124,14 +126,16 @@ function draw(id, extra, onClick) {
   return chart;
 }
 
-// The arrow keys, Home and End move through `length` points. Enter chooses one.
-function onKeys(id, length, goTo, choose = null, first = 0) {
+// The arrow keys, Home and End move through `length` points. Enter chooses one. `others` has the actions of more keys.
+function onKeys(id, length, goTo, choose = null, first = 0, others = {}) {
   let at = null;
   byId(id).onkeydown = (event) => {
+    if (event.altKey || event.ctrlKey || event.metaKey) return; // these are the browser's shortcuts
+    others[event.key]?.();
     const stride = event.shiftKey ? 10 : 1;
     const next = { ArrowLeft: at - stride, ArrowRight: at + stride, Home: 0, End: length - 1 }[event.key];
     if (event.key === "Enter" && at !== null) choose?.(at);
-    if (next === undefined || event.altKey) return;
+    if (next === undefined) return;
     event.preventDefault();
     goTo((at = at === null && event.key.startsWith("Arrow") ? first : Math.min(Math.max(next, 0), length - 1)));
   };

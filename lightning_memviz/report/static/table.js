@@ -21,7 +21,8 @@ function grouped(members, name, path) {
   }
   const children = [...groups].map(([key, group]) => grouped(group, key, path ? `${path}.${key}` : key));
   const rows = members.flatMap((member) => member.rows);
-  return { name, path, children, rows, peak: add("peak"), max: add("max"), copies: members.length, compiled: members[0].compiled };
+  const compiled = members.filter((member) => member.compiled).length;
+  return { name, path, children, rows, peak: add("peak"), max: add("max"), copies: members.length, compiled };
 }
 
 function ownPart(node) {
@@ -37,7 +38,11 @@ function matches(root, query) {
   return [...root.children, ...(root.rows.length ? [ownPart(root)] : [])].flatMap(search);
 }
 
-const drawTable = (view) => keepingFocus(() => fillTable(view));
+// When "Show more" is gone, the row that took its place gets the focus.
+function drawTable(view) {
+  const index = document.activeElement?.closest("#layers tbody tr")?.sectionRowIndex;
+  keepingFocus(() => fillTable(view), () => Object.assign(byId("layers").tBodies[0].rows[index] ?? byId("layers"), { tabIndex: -1 }));
+}
 
 function fillTable(view) {
   const measured = view.peak_bytes !== null, moment = measured ? "peak" : "max";
@@ -77,7 +82,8 @@ function fillTable(view) {
 
   const rows = [];
   const addRow = (node, label, depth, control) => {
-    const notes = [node.copies > 1 ? `× ${node.copies}` : "", node.compiled ? "compiled" : ""].filter(Boolean);
+    const compiled = node.compiled < node.copies ? `${node.compiled} compiled` : "compiled";
+    const notes = [node.copies > 1 ? `× ${node.copies}` : "", node.compiled ? compiled : ""].filter(Boolean);
     const cells = columns.map((column) => {
       if (column.key === "name") {
         const cell = el("td", { className: "name", style: `padding-left:${4 + 14 * depth}px` }, control || el("span", { className: "leaf" }), label);

@@ -125,8 +125,8 @@ function followCursor(chart, times, peak, describe) {
     chart.dispatchAction({ type: "dataZoom", start, end: start + width });
     showAt(centre, pixelOf(centre));
   };
-  onKeys("timeline", times.length, (moment) => { centre = moment; zoom(1); }, null, peak);
-  box.onkeyup = ({ key, ctrlKey, metaKey }) => !ctrlKey && !metaKey && "+=-".includes(key) && zoom(key === "-" ? 2 : 0.5);
+  const zooms = { "+": () => zoom(0.5), "=": () => zoom(0.5), "-": () => zoom(2) };
+  onKeys("timeline", times.length, (moment) => { centre = moment; zoom(1); }, null, peak, zooms);
 }
 
 // ECharts would keep every turn of the wheel from the page.
