@@ -21,7 +21,7 @@ PYTEST = -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The stand-in needs Linux.
 CUDA_TESTS = $(if $(filter Linux,$(shell uname)),$(CUDA_VENV)/.cuda)
 
-.PHONY: demo lint test test-slow slow-on-the-cpu slow-on-cuda test-all test-cuda test-gpu test-torch smoke environments bench bench-cuda
+.PHONY: demo lint test test-slow slow-on-the-cpu slow-on-cuda test-all test-cuda test-gpu test-torch smoke environments patches bench bench-cuda
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -70,6 +70,10 @@ smoke-%: .venv-%/.smoke
 
 environments: $(VENV)/.dev $(CUDA_TESTS) .venv-oldest/.smoke .venv-newest/.smoke
 
+# All that the package can replace in a user's process, and why.
+patches: $(CUDA_VENV)/.cuda
+	PYTHONPATH=tests $(CUDA_PYTHON) tests/with_standin.py -m helpers.targets
+
 bench: $(VENV)/.dev $(CUDA_VENV)/.cuda
 	CUDA_PYTHON=$(abspath $(CUDA_PYTHON)) $(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -89,7 +93,7 @@ $(CUDA_VENV)/.cuda: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_PYTHON) $(INSTALL) torch==$(CUDA_TORCH) $(PINNED_LIGHTNING)
 	$(CUDA_PYTHON) $(INSTALL) --editable . pytest pytest-xdist transformers deepspeed peft \
-		'jsonargparse[signatures]' tensorboard httpx
+		'jsonargparse[signatures]' tensorboard httpx requests
 	touch $@
 
 # The ends of the range that we support. These two need micromamba.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lightning_memviz.profile import Profile, compare, forecast, load
     from lightning_memviz.profiler import MemoryProfiler
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["MemoryProfiler", "MemoryTree", "MemoryVizCallback", "MemvizError", "Profile", "compare", "forecast", "load"]
 
 old_pickles.register()

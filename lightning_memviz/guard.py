@@ -3,11 +3,14 @@
 import contextlib
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import pairwise
+from types import FrameType
 from typing import Any
 
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
+from lightning_memviz.frames import variables
 from lightning_memviz.model.units import printable
 
 STRICT = "LIGHTNING_MEMVIZ_STRICT"  # set to 1, errors are raised; our tests do so, or the guard would hide bugs
@@ -20,12 +23,12 @@ class Guard:
         on_failure: Takes away all that we have put in place. Gets the cause.
     """
 
-    def __init__(self, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, on_failure: Callable[[str], None] = lambda cause: None) -> None:
         self.failed = False
         self._on_failure = on_failure
         self._warned: set[str] = set()
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a part of the measurement. After its first error, none is called again."""
         if self.failed:
             return None
@@ -64,6 +67,25 @@ def warn(message: str) -> None:
         warnings.warn(text, stacklevel=2)
     except Warning:  # the user has made warnings errors, and ours must not end the run
         print(text, file=sys.stderr)
+
+
+def raise_if_from_a_signal(error: Exception) -> None:
+    """Raises the error again if it came from a signal handler of the user's, which can run between any two lines.
+
+    Call it first in every ``except`` that would swallow the error or take it for something else.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(_was_given(callee, caller) for caller, callee in pairwise(frames)):
+        raise error
+
+
+def _was_given(callee: FrameType, caller: FrameType) -> bool:
+    """Python calls a handler with the frame that it interrupted. No other function gets its caller's frame."""
+    for value in variables(callee).values():
+        arguments = value if type(value) is tuple else (value,)
+        if any(argument is caller for argument in arguments):
+            return True
+    return False
 
 
 def _cause(error: Exception) -> str:

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -18,9 +17,10 @@ from lightning_memviz import old_pickles
 from lightning_memviz.attach import settings
 from lightning_memviz.attach.process import Attachment
 from lightning_memviz.capture.adapter import Root, TrainingAdapter
-from lightning_memviz.capture.frames import users_variables
+from lightning_memviz.capture.job_device import JobDevice
 from lightning_memviz.capture.layers import Layers, class_name
 from lightning_memviz.capture.torch_private.signs import ModuleCalls, arguments_of
+from lightning_memviz.frames import users_variables
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
@@ -133,7 +133,8 @@ class MemoryProfiler:
         """At the model's first call in a step, its shapes are known. If they are larger than before, it is traced."""
         if threading.get_ident() == self._adapter.thread and self._recorder and self._adapter.has(module):
             self._calls.is_quiet = True
-            if not self._recorder.is_tracing:
+            has_moved = self._adapter.has_moved(arguments_of(call))
+            if has_moved or not self._recorder.is_tracing:
                 self._adapter.frame = call.f_back
                 self._recorder.batch_start(TRAIN, arguments_of(call), None, call)
                 self._adapter.frame = None
@@ -161,8 +162,14 @@ class _Loop(TrainingAdapter):
         self.thread, layers = threading.get_ident(), Layers(model)
         self._name = class_name([module for name, module in layers.modules if not name][-1])
         self._parts = set(layers.name_of)
-        self._device = torch.device("cpu")
+        self._device = JobDevice()
         self.model()
+
+    def has_moved(self, arguments: Any) -> bool:
+        """Whether this call of the model shows that it computes on another device than was thought."""
+        before = self.device
+        self._device.look_at_call(arguments)
+        return self.device != before
 
     def has(self, module: nn.Module) -> bool:
         """As a part of the model, or in a wrapper around it."""
@@ -176,12 +183,11 @@ class _Loop(TrainingAdapter):
     @property
     @override
     def device(self) -> torch.device:
-        return self._device
+        return self._device.device
 
     @override
     def model(self) -> nn.Module:
-        devices = (tensor.device for tensor in chain(self._model.parameters(), self._model.buffers()))
-        self._device = next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+        self._device.look_at_model(self._model)
         return self._model
 
     @override

@@ -8,7 +8,6 @@
 """
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import threading
@@ -23,12 +22,18 @@ from torch import distributed, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_memviz import patching
 from lightning_memviz.attach import settings
 from lightning_memviz.attach.models import FoundJob, has_parameters
 from lightning_memviz.capture.out_of_memory.error import out_of_memory_in, read_message
 from lightning_memviz.capture.torch_private import signs
 from lightning_memviz.capture.torch_private.autograd import is_in_backward
-from lightning_memviz.capture.torch_private.dynamo import never_compiled
+from lightning_memviz.capture.torch_private.dynamo import (
+    hide_from_dynamo,
+    hide_patches_from_dynamo,
+    never_compiled,
+    outside_dynamo,
+)
 from lightning_memviz.guard import Guard
 from lightning_memviz.model.labels import IN_OPTIMIZER, TRAIN
 
@@ -36,6 +41,15 @@ if TYPE_CHECKING:
     from lightning_memviz.runtime.recorder import Recorder
 
 VALIDATE, PREDICT = "validate", "predict"
+NEW_OPTIMIZER = patching.Target("torch.optim", "Optimizer.__init__", "find the job's optimizers")
+COPIED_OPTIMIZER = patching.Target("torch.optim", "Optimizer.__setstate__", "find optimizers that were unpickled")
+SCALER_UPDATE = patching.Target("torch.amp", "GradScaler.update", "count a step whose update was skipped")
+GROUP_START = patching.Target(
+    "torch.distributed", "init_process_group", "make one report of all ranks", is_optional=True
+)
+# Launchers tell each process the size of its job in one of these: torchrun, srun, Open MPI and MPICH.
+_WORLD_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_MAX_TRIAL_CALLS = 8  # a process that makes more before it joins a job is working alone
 
 
 @dataclass(slots=True)
@@ -65,17 +79,21 @@ class LoopFollower:
         self._step, self._seldom = _Step(), set[int]()
         self._is_trained: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._is_off = self._is_measured = self._has_trained = self._in_engine = False
-        self._thread: int | None = None
+        self._thread: threading.Thread | None = None  # the one that is followed
+        self._lock = threading.RLock()
+        self._trial_calls = 0
         self._students: dict[int, weakref.ref[nn.Module]] = {}  # by the id of the teacher that is called before each
         self._guard = Guard(lambda cause: self._turn_off())
-        self._calls = signs.ModuleCalls(self._on_any_threads_call)
-        self._on_call = self._listener(self.on_call)
-        signs.before_each_backward(self._listener(self._on_backward))
+        hide_patches_from_dynamo()
+        self._calls = signs.ModuleCalls(self._listener(self.on_call, from_another_thread=self._take_over))
+        signs.before_each_backward(self._listener(self._on_backward, from_another_thread=self._note_second_trainer))
         after_update = self._listener(self._after_torchs_update)
         self._hook = register_optimizer_step_post_hook(never_compiled(lambda optimizer, *_: after_update(optimizer)))
-        for name in ("__init__", "__setstate__"):
-            _after(Optimizer, name, self._guard.protect(self._on_new_optimizer))
-        _after(torch.amp.GradScaler, "update", self._listener(self._after_scaled_update))
+        for target in (NEW_OPTIMIZER, COPIED_OPTIMIZER):
+            _after_method(target, self._listener(self._on_new_optimizer, from_another_thread=lambda: True))
+        _after_method(SCALER_UPDATE, self._listener(self._after_scaled_update))
+        forget_trial = self._listener(self._forget_trial)
+        patching.before(GROUP_START, lambda *args, **kwargs: forget_trial())
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._in_child)
 
@@ -93,7 +111,7 @@ class LoopFollower:
     @property
     def may_go_on_in_another_thread(self) -> bool:
         others = (each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread())
-        return self._thread != threading.get_ident() or (not self._has_trained and any(others))
+        return self._thread is not threading.current_thread() or (not self._has_trained and any(others))
 
     def end(self, error: BaseException | None) -> None:
         """The process is ending, by that error if it is known."""
@@ -115,18 +133,38 @@ class LoopFollower:
 
     # ---- What the script does
 
-    def _on_any_threads_call(self, module: nn.Module, call: FrameType) -> Callable[..., Any] | None:
-        """A trial call may come from another thread than the training does."""
-        if self.recorder and not self._has_trained and not self.recorder.is_tracing and torch.is_grad_enabled():
-            self._thread = self.job.thread = threading.get_ident() if self.job.live_optimizers else self.job.thread
-        replacement: Callable[..., Any] | None = self._on_call(module, call)
-        return replacement
+    def _take_over(self) -> bool:
+        """Another thread calls a model. It is followed from now on if the first has ended, or only made a trial."""
+        assert self._thread and self.recorder
+        trains = torch.is_grad_enabled() and bool(self.job.live_optimizers)
+        was_a_trial = not self._has_trained and not self.recorder.is_tracing
+        if not trains or (self._thread.is_alive() and not was_a_trial):
+            return False
+        self._follow_this_thread()
+        return True
+
+    def _note_second_trainer(self) -> bool:
+        if self.recorder:
+            self.recorder.step_back("several threads train at once")
+        return False
+
+    def _follow_this_thread(self) -> None:
+        self._thread = threading.current_thread()
+        self.job.thread = self._thread.ident
+
+    def _forget_trial(self) -> None:
+        """The process is about to join a job, so what it has done alone was only a trial."""
+        if self.recorder and not self._has_trained:
+            self.recorder.discard()
+            self.recorder = self._batch = self._thread = self.job.steps = None
+            self.evaluated, self._calls.is_quiet = 0, False
 
     def on_call(self, module: nn.Module, call: FrameType) -> Callable[..., Any] | None:
         if not self.job.knows(module):
             if not has_parameters(module) or not (self.recorder or self._is_a_rank()):
                 return None
-            self.job.find_models(module)
+            self.job.add(module)
+        self.job.note_call(module, signs.arguments_of(call))
         if self._step.is_over:
             self._end_step()
         batch, trains = self._batch, torch.is_grad_enabled() and (self._has_trained or bool(self.job.live_optimizers))
@@ -148,8 +186,6 @@ class LoopFollower:
             self._batch.ran_backward, self._calls.is_quiet = True, False
 
     def _on_new_optimizer(self, optimizer: Optimizer) -> None:
-        if self._is_off:
-            return
         if not self.job.live_optimizers:
             settings.note(settings.OPTIMIZER)
         self.job.live_optimizers[id(optimizer)] = optimizer
@@ -258,8 +294,13 @@ class LoopFollower:
         """A child that only runs a model is none, such as a DataLoader worker or one that has yet to join its job."""
         if torch.utils.data.get_worker_info():
             return False
-        is_child = multiprocessing.parent_process() is not None or os.environ.get("WORLD_SIZE", "1") != "1"
-        return not is_child or bool(self.job.live_optimizers) or _is_distributed()
+        if self.job.live_optimizers or _is_distributed():
+            return True
+        if multiprocessing.parent_process():
+            return False
+        self._trial_calls += 1
+        has_peers = any(os.environ.get(name, "1") != "1" for name in _WORLD_SIZES)
+        return not has_peers or self._trial_calls > _MAX_TRIAL_CALLS
 
     def _started(self) -> "Recorder":
         if not self.recorder:
@@ -268,7 +309,9 @@ class LoopFollower:
 
             settings.note(settings.MEASURED)
             place = (distributed.get_rank(), distributed.get_world_size()) if _is_distributed() else (0, 1)
-            self.recorder, self._thread = Recorder(Options(**self._options), *place), threading.get_ident()
+            self.recorder = Recorder(Options(**self._options), *place)
+            self._follow_this_thread()
+            self.job.model()  # which finds the device
             self.recorder.start(self.job)
         if self.job.steps is None and self.job.live_optimizers:
             self.job.steps = 0
@@ -280,6 +323,7 @@ class LoopFollower:
         self.job.failure = error
         if not self.recorder and error and (cause := out_of_memory_in(error)):  # as the model was built or moved
             self.job.find_models()
+            self.job.model()
             self.job.use(torch.device(read_message(cause, self.job.device).device))
             self._started()
         if self.recorder and (error or self.recorder.has_run_out):
@@ -290,17 +334,29 @@ class LoopFollower:
             self.recorder.finish()
         self.job.failure = None
 
-    def _listener(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Other threads' models and optimizers are not followed."""
+    def _listener(
+        self, method: Callable[..., Any], from_another_thread: Callable[[], bool] = lambda: False
+    ) -> Callable[..., Any]:
+        """Guards a method, and lets one thread in at a time. ``from_another_thread`` says whether to hear that."""
+
+        def call_if_heard(*args: Any) -> Any:
+            # CUDA's backward has a thread of its own, which works for the one that we follow.
+            is_followed = not self._thread or is_in_backward() or self._thread is threading.current_thread()
+            if is_followed or from_another_thread():
+                return method(*args)
+            return None
 
         def call(*args: Any) -> Any:
-            is_heard = not self._is_off and self._thread in (None, threading.get_ident())
-            return self._guard.run(method, *args) if is_heard else None
+            if self._is_off:
+                return None
+            with self._lock:
+                return self._guard.run(call_if_heard, *args)
 
         return call
 
     def _in_child(self) -> None:
         """A fork is a new rank only if this process has measured nothing."""
+        self._lock = threading.RLock()
         if self.recorder:
             self._is_measured = True
             self._turn_off()
@@ -314,14 +370,15 @@ def _is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-def _after(kind: type, name: str, listener: Callable[[Any], None]) -> None:
-    method = getattr(kind, name)
+def _after_method(target: patching.Target, listener: Callable[[Any], None]) -> None:
+    """The listener gets the object, unless Dynamo is tracing the call."""
+    tell = outside_dynamo(listener)
 
-    @functools.wraps(method)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(method: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
-            listener(self)
+            tell(self)
         return result
 
-    setattr(kind, name, call)
+    hide_from_dynamo(call)
+    patching.wrap(target, call)

@@ -1,9 +1,9 @@
 """Finds a script's models among its variables, and presents them as the job. It keeps none of them alive."""
 
 import sys
-import threading
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from types import FrameType
@@ -15,11 +15,13 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_memviz.capture.adapter import Root, TrainingAdapter
-from lightning_memviz.capture.frames import is_installed, is_model_code, package_of, variables
+from lightning_memviz.capture.job_device import JobDevice
 from lightning_memviz.capture.layers import Layers, class_name
 from lightning_memviz.capture.scan.walker import attributes_of
 from lightning_memviz.capture.torch_private.deepspeed import is_engine
-from lightning_memviz.capture.torch_private.modules import module_contents, own_parameters
+from lightning_memviz.capture.torch_private.modules import child_modules, own_parameters
+from lightning_memviz.frames import is_installed, is_model_code, package_of, running_frames, variables
+from lightning_memviz.model.labels import HOST
 
 _MAX_ITEMS = 16  # of a list or a dict of models
 _MAX_ATTRIBUTES = 500
@@ -31,10 +33,13 @@ class FoundJob(TrainingAdapter):
     inputs_from_calls = True
 
     def __init__(self, folder: str) -> None:
-        self._folder, self.thread = folder, threading.get_ident()
+        self._folder = folder
+        self.thread: int | None = None  # whose variables are the job's
         self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
-        self._name, self._device = "", torch.device("cpu")
+        self._name = ""
+        self._device = JobDevice()
         self._parts: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._newly_called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.live_optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.steps: int | None = None  # None until there is an optimizer
         self.failure: BaseException | None = None
@@ -46,37 +51,43 @@ class FoundJob(TrainingAdapter):
     def knows(self, module: nn.Module) -> bool:
         return id(module) in self._parts
 
-    def find_models(self, called: nn.Module | None = None) -> None:
-        """Those that are no part of another. An earlier one keeps its name."""
-        self.thread = threading.get_ident()
-        found = [
-            *self._models.items(),
-            *_modules_in(self._frames()),
-            *([(class_name(called), called)] if called is not None else []),
-        ]
-        layers = {id(module): Layers(module) for _, module in found if "_modules" in vars(module)}
-        inner = {key for own, each in layers.items() for key in each.name_of if key != own}
-        self._models.clear()
-        for _, module in found:
-            if (parts := layers.pop(id(module), None)) and id(module) not in inner and has_parameters(module):
-                # A wrapper that only a library holds is named after what it wraps.
-                name = next(name for name, each in found if parts.name_of.get(id(each)) == "")
-                while name in self._models:
-                    name += "_"
-                self._models[name] = module
-                self._parts.update((id(each), each) for _, each in parts.modules)
-        if main := sorted(self._models.values(), key=lambda each: not self.is_trained(each)):
-            self._name = class_name([module for name, module in Layers(main[0]).modules if not name][-1])
-        self.model()
+    def add(self, called: nn.Module) -> None:
+        """Notes a new module. It gets its name only when the models are next looked at, which is seldom."""
+        self._newly_called[id(called)] = called
+        for part in nn.Module.modules(called):
+            if id(part) not in self._parts:
+                self._parts[id(part)] = part
+
+    def note_call(self, module: nn.Module, arguments: Any) -> None:
+        """Follows the job to the GPU. A model may be called on the host before it is moved."""
+        if self.device.type == HOST and torch.cuda.is_initialized():
+            self._device.look_at_model(module)
+            self._device.look_at_call(arguments)
+
+    def find_models(self) -> None:
+        """Names the modules that are no part of another. An earlier one keeps its name."""
+        called = [(class_name(module), module) for module in self._newly_called.values()]
+        found = [*self._models.items(), *_modules_in(self._frames()), *called]
+        self._newly_called.clear()
+        self._models = _outermost(found)
+        for model in self._models.values():
+            self._parts.update((id(part), part) for part in nn.Module.modules(model))
+        models = list(self._models.values())
+        if models:
+            main = next(filter(self.is_trained, models[-_MAX_ITEMS:]), models[0])
+            self._name = class_name([module for name, module in Layers(main).modules if not name][-1])
 
     def use(self, device: torch.device) -> None:
         """For a job that failed before any parameter was on it."""
-        self._device = device
+        self._device.device = device
 
     def is_trained(self, module: nn.Module) -> bool:
-        groups = (group for optimizer in self.live_optimizers.values() for group in optimizer.param_groups)
-        trained = {id(each) for group in groups for each in group["params"]}
-        return is_engine(module) or any(id(each) in trained for each in _parameters(module))
+        own = set(map(id, _parameters(module)))
+        for optimizer in reversed(list(self.live_optimizers.values())):  # a new model has the newest
+            for group in optimizer.param_groups:
+                if not own.isdisjoint(map(id, group["params"])):
+                    return True
+        return is_engine(module)
 
     @property
     @override
@@ -86,17 +97,20 @@ class FoundJob(TrainingAdapter):
     @property
     @override
     def device(self) -> torch.device:
-        return self._device
+        return self._device.device
 
     @override
     def model(self) -> nn.Module:
+        if self._newly_called:
+            self.find_models()
         models = dict(self._models)
-        devices = (each.device for module in models.values() for each in _parameters(module))
-        self._device = next((each for each in devices if each.type not in ("cpu", "meta")), self._device)
         if len(models) == 1:
-            return next(iter(models.values()))
-        module_contents(vars(together := nn.Module()))[-1].update(models)
-        return together
+            (model,) = models.values()
+        else:
+            model = nn.Module()
+            child_modules(model).update(models)
+        self._device.look_at_model(model)
+        return model
 
     @override
     def optimizers(self) -> Sequence[Optimizer]:
@@ -127,7 +141,7 @@ class FoundJob(TrainingAdapter):
         if self.failure:
             frames = [frame for frame, _ in traceback.walk_tb(self.failure.__traceback__)][::-1]
         else:
-            frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames().get(self.thread))]
+            frames = running_frames(self.thread)
         return [each for each in frames if is_model_code(each)]
 
 
@@ -139,6 +153,31 @@ def _parameters(module: nn.Module) -> Iterator[torch.Tensor]:
     """Without a wrapper's own ``parameters``, which may do anything."""
     owned = (own_parameters(part).values() for part in nn.Module.modules(module))
     return (each for each in chain.from_iterable(owned) if each is not None)
+
+
+def _outermost(found: list[tuple[str, nn.Module]]) -> "weakref.WeakValueDictionary[str, nn.Module]":
+    """Returns those that have parameters and are no part of another, each under the first name that it was given."""
+    layers = {id(module): Layers(module) for _, module in found if "_modules" in vars(module)}
+    inner = {key for own, each in layers.items() for key in each.name_of if key != own}
+    first_names: dict[int, tuple[int, str]] = {}  # by id: the position and the name
+    for position, (name, module) in enumerate(found):
+        first_names.setdefault(id(module), (position, name))
+
+    models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+    uses = Counter[str]()
+    for _, module in found:
+        parts = layers.pop(id(module), None)
+        if not parts or id(module) in inner or not has_parameters(module):
+            continue
+        # A wrapper that only a library holds is named after what it wraps.
+        aliases = [key for key, layer in parts.name_of.items() if not layer and key in first_names]
+        _, wanted = min(first_names[key] for key in aliases)
+        name = wanted
+        while name in models:
+            uses[wanted] += 1
+            name = f"{wanted}_{uses[wanted] + 1}"
+        models[name] = module
+    return models
 
 
 def _modules_in(frames: list[FrameType]) -> Iterator[tuple[str, nn.Module]]:

@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from lightning_memviz.attach import settings
+from lightning_memviz import patching
+from lightning_memviz.attach import deepspeed, lightning, settings
+from lightning_memviz.guard import Guard
 
 if TYPE_CHECKING:
     from lightning_memviz.attach.loop import LoopFollower
+
+EXIT = patching.Target("sys", "exit", "see the error that made the script exit")
 
 
 class Attachment:
@@ -33,11 +37,9 @@ class Attachment:
 
     def install(self) -> None:
         Attachment.current = self
-        wrapt.register_post_import_hook(self._attach_to_torch, "torch")
-        modules = {f"{each}.trainer.connectors.callback_connector": "lightning" for each in LIGHTNING_PACKAGES}
-        for name, file in {**modules, "deepspeed.runtime.engine": "deepspeed"}.items():
-            hook = lambda module, file=file: import_module(f"{__package__}.{file}").attach(module, self)  # noqa: E731
-            wrapt.register_post_import_hook(hook, name)
+        wrapt.register_post_import_hook(Guard().protect(self._attach_to_torch), "torch")
+        lightning.attach(self)
+        deepspeed.attach(self)
 
     # ---- `plan` has its own
 
@@ -48,9 +50,7 @@ class Attachment:
 
     def callbacks_for(self, callbacks: list[Any]) -> list[Any]:
         """A Trainer's, with ours among them."""
-        from lightning_memviz.attach.lightning import with_our_callback
-
-        return with_our_callback(callbacks, self.options)
+        return lightning.with_our_callback(callbacks, self.options)
 
     def watch_the_exit(self) -> None:
         # What a thread pool imports cannot be imported once Python has begun to exit, and our report needs it.
@@ -59,14 +59,11 @@ class Attachment:
         # This comes before all exit handlers, and a child of multiprocessing runs it too.
         threading._register_atexit(self._at_exit, threads_may_run=True)  # type: ignore[attr-defined]
         atexit.register(self._at_exit)
-        exit_ = sys.exit
+        patching.before(EXIT, self._note_exit)
 
-        def exit_with_a_cause(status: Any = None, /) -> Any:
-            """Hydra and torch's spawn catch the script's error, print it, and exit."""
-            self._exit_cause = sys.exc_info()[1] if status else None
-            exit_(status)
-
-        sys.exit = exit_with_a_cause
+    def _note_exit(self, status: Any = None) -> None:
+        """Hydra and torch's spawn catch the script's error, print it, and exit."""
+        self._exit_cause = sys.exc_info()[1] if status else None
 
     def _attach_to_torch(self, torch: Any) -> None:
         settings.note(settings.TORCH)
@@ -85,12 +82,15 @@ class Attachment:
                 exec("raise KeyboardInterrupt")
 
 
-LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-
-
 def attach_as_asked() -> None:
-    """In each Python process under `run`."""
-    if given := settings.read():
-        Attachment(given["options"], given["folder"]).install()
-        if given["reporter"] == (process := os.getpid()):
-            atexit.register(lambda: settings.report() if os.getpid() == process else None)
+    """Attaches once, in each Python process under `run`."""
+    given = settings.read()
+    if not given or Attachment.current:
+        return
+    Attachment(given.options, given.folder).install()
+    atexit.register(_report_if_asked, given)
+
+
+def _report_if_asked(given: settings.Settings) -> None:
+    if os.getpid() == given.process:
+        settings.report(given.notes)

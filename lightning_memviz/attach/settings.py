@@ -5,52 +5,68 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_SETTINGS, _NOTES = "LIGHTNING_MEMVIZ_RUN", "LIGHTNING_MEMVIZ_NOTES"
+# DeepSpeed passes the variables that begin with PYTHON on to its other nodes, through a shell. So the value is in hex.
+VARIABLE = "PYTHON_LIGHTNING_MEMVIZ_RUN"
+_NOTES = "LIGHTNING_MEMVIZ_NOTES"
 MEASURED, TORCH, OPTIMIZER, TRAINER, _UNREACHABLE = "measured", "torch", "optimizer", "trainer", "unreachable"
-# How far the job came. The first that was noted counts.
+# How far the job came. The first of these that was noted counts.
 _REASONS = {
     TRAINER: "A Lightning Trainer was made, but it never ran.",
     OPTIMIZER: "An optimizer was made, but no model was called and no step was taken.",
-    TORCH: "torch was imported, but no torch.nn.Module with parameters was called.",
+    TORCH: "On this machine torch was imported, but no torch.nn.Module with parameters was called.",
     _UNREACHABLE: "Install lightning-memviz for the Python that the job uses:",
-    "": "No Python process on this machine imported torch. One that is started with -I, -E or -S cannot be reached.",
 }
+_NO_TORCH = "No Python process on this machine imported torch, of those that have lightning-memviz installed."
 
 
-def environment(options: dict[str, Any], notes: Path, reporter: int | None) -> dict[str, str]:
-    """``reporter`` is the id of the Python process that calls ``report`` when it exits."""
-    paths = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
-    settings = json.dumps({"options": options, "folder": os.path.abspath("memviz"), "reporter": reporter})
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), _SETTINGS: settings, _NOTES: str(notes)}
+class Settings(NamedTuple):
+    options: dict[str, Any]  # the arguments of a callback
+    folder: str  # for a loop with no Trainer, if the options have none
+    notes: str  # the path of a file that exists until the job has been measured, or has ended
+    process: int  # the id of the one that `run` has become
+
+    def environment(self) -> dict[str, str]:
+        """Returns the variables to add. PYTHONPATH reaches a Python that has not read our `.pth` file."""
+        paths = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths), VARIABLE: json.dumps(self).encode().hex(), _NOTES: self.notes}
 
 
-def read() -> dict[str, Any]:
-    """It is empty in a process that is to be left alone."""
-    found: dict[str, Any] = json.loads(os.environ.get(_SETTINGS, "{}"))
-    return found
+def read() -> Settings | None:
+    """Returns None in a process that is to be left alone."""
+    if VARIABLE not in os.environ:
+        return None
+    return Settings(*json.loads(bytes.fromhex(os.environ[VARIABLE])))
 
 
 def leave_children_alone() -> None:
     """All ranks have been started by the time that one of them trains."""
-    os.environ.pop(_SETTINGS, None)
+    os.environ.pop(VARIABLE, None)
 
 
 def note(event: str) -> None:
-    with contextlib.suppress(OSError), open(os.environ.get(_NOTES, os.devnull), "a") as notes:
-        notes.write(f"{event}\n")
+    if given := read():
+        with contextlib.suppress(OSError):  # the file is missing on other machines
+            notes = os.open(given.notes, os.O_WRONLY | os.O_APPEND)
+            os.write(notes, f"{event}\n".encode())
+            os.close(notes)
 
 
-def report(notes: Path | None = None) -> None:
-    """If nothing was measured, say why."""
-    notes = notes or Path(os.environ[_NOTES])
-    lines = notes.read_text(errors="replace").splitlines() if notes.exists() else []
-    notes.unlink(missing_ok=True)
-    events = {"": "", **{event: detail for event, _, detail in (line.partition(" ") for line in lines)}}
-    if MEASURED not in events:
-        event = next(filter(events.__contains__, _REASONS))
-        print(
-            f"lightning-memviz: found no training to measure. {_REASONS[event]} {events[event]}".strip(),
-            file=sys.stderr,
-        )
+def noted(notes: str) -> dict[str, str] | None:
+    """Returns each event with its detail, or None once they have been reported."""
+    try:
+        lines = Path(notes).read_text(errors="replace").splitlines()
+    except FileNotFoundError:
+        return None
+    return {event: detail for event, _, detail in (line.partition(" ") for line in lines)}
+
+
+def report(notes: str) -> None:
+    """Says why, if nothing was measured."""
+    events = noted(notes)
+    Path(notes).unlink(missing_ok=True)
+    if events is None or MEASURED in events:
+        return
+    reasons = [f"{reason} {events[event]}".strip() for event, reason in _REASONS.items() if event in events]
+    print("lightning-memviz: found no training to measure.", [*reasons, _NO_TORCH][0], file=sys.stderr)

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from lightning_memviz.capture.clock import now
-from lightning_memviz.capture.frames import is_model_code
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.lines import LineLog, TraceFunction
 from lightning_memviz.capture.timer import Timer
@@ -31,6 +30,7 @@ from lightning_memviz.capture.torch_private.exporters import RECORD_A_GRAPH
 from lightning_memviz.capture.torch_private.generated import is_generated
 from lightning_memviz.capture.torch_private.modules import MODULE_CALL
 from lightning_memviz.capture.torch_private.signs import arguments_of
+from lightning_memviz.frames import is_model_code
 from lightning_memviz.model.events import LayerCall, Span
 from lightning_memviz.model.origins import Origins
 

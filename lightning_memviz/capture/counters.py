@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
+from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.capture import Card
 from lightning_memviz.model.counters import DeviceCounters, ProcessMemory
 from lightning_memviz.model.labels import HOST
@@ -22,6 +22,7 @@ class EventCounts(NamedTuple):
     frees: int = 0
     allocated_bytes: int = 0
     peak_bytes: int = 0
+    peak_reserved_bytes: int = 0
 
 
 def read_device(device: torch.device) -> DeviceCounters:
@@ -50,7 +51,8 @@ def event_counts(device: torch.device) -> EventCounts:
     if not (stats := _allocator_stats(device)):
         return EventCounts()
     blocks, sizes = (stats.get(name, {}).get("all", Counter()) for name in ("allocation", "allocated_bytes"))
-    return EventCounts(blocks["allocated"], blocks["freed"], sizes["allocated"], sizes["peak"])
+    reserved = stats["reserved_bytes"]["all"]
+    return EventCounts(blocks["allocated"], blocks["freed"], sizes["allocated"], sizes["peak"], reserved["peak"])
 
 
 def capacity(device: torch.device) -> int | None:

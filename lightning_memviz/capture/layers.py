@@ -1,5 +1,8 @@
 """The model's modules under the names that the user wrote."""
 
+import weakref
+from functools import partial
+
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -13,10 +16,13 @@ _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
 class Layers:
-    """A snapshot of the module tree, made anew for each traced batch as users change their models in mid-run."""
+    """A snapshot of the module tree, made anew for each traced batch as users change their models in mid-run.
+
+    It keeps no module alive, since a script may delete one in the middle of a batch.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules: list[tuple[str, nn.Module]] = []  # a module used twice is listed under its first name
+        self._references: list[tuple[str, weakref.ref[nn.Module]]] = []
         self.name_of: dict[int, str] = {}
         self.wrappers: set[int] = set()  # DDP, FSDP and DeepSpeed's engine
         self.compiled: list[str] = []
@@ -24,14 +30,21 @@ class Layers:
         self._visit(model, "", in_compiled=False)
 
     @property
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        """Those that are still alive. A module that is used twice is listed under its first name."""
+        found = [(name, reference()) for name, reference in self._references]
+        return [(name, module) for name, module in found if module is not None]
+
+    @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(self.name_of.values()))
+        return list(dict.fromkeys(name for name, _ in self._references))
 
     def _visit(self, module: nn.Module, name: str, *, in_compiled: bool) -> None:
         if id(module) in self.name_of:
             return
         self.name_of[id(module)] = name
-        self.modules.append((name, module))
+        forget = partial(self.name_of.pop, id(module))  # another module may get its id
+        self._references.append((name, weakref.ref(module, forget)))
         if not in_compiled and _is_compiled(module, ("forward",) if name else ("forward", *STEP_METHODS)):
             in_compiled = True
             self.compiled.append(name)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from lightning_memviz.capture.clock import now
-from lightning_memviz.capture.frames import is_model_code
 from lightning_memviz.capture.torch_private.autograd import is_in_backward, sequence_probe
 from lightning_memviz.capture.torch_private.dynamo import hide_from_dynamo
+from lightning_memviz.frames import is_model_code
 from lightning_memviz.model.origins import NOWHERE, Line, Place, Places
 
 # Python 3.10 copies a frame's variables at each traced line. That keeps tensors alive for longer, and raises the peak.

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from lightning_memviz.capture.class_cache import cache_by_class
 from lightning_memviz.capture.clock import now
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layouts import PRODUCTS, RESHAPES, dense_tensors, layout, layout_of_storage
 from lightning_memviz.capture.lines import LineLog
 from lightning_memviz.capture.torch_private.autograd import kept_on_context, results_of, saved_in_groups, sequence_nr_of
 from lightning_memviz.capture.torch_private.modules import child_modules
 from lightning_memviz.capture.torch_private.tensors import without_overrides
+from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.origins import ForwardCall, Layout, Operator, Origins, Place, SeenTensor
 
 Edges = dict[Any, tuple[tuple[Any, int], ...]]  # each node with its `next_functions`

@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from lightning_memviz import threads
+from lightning_memviz.frames import locals_so_far
+
 INTERVAL_SECONDS = 0.1
 _PATIENCE_SECONDS = 0.02
 
@@ -18,8 +21,7 @@ class Timer:
 
     def __init__(self, alert: list[bool], on_line: Callable[..., Any] | None) -> None:
         self._stopped = threading.Event()
-        arguments = (alert, on_line, threading.get_ident())
-        threading.Thread(target=self._run, args=arguments, name="memviz-timer", daemon=True).start()
+        threads.start("memviz-timer", self._run, alert, on_line, threading.get_ident())
 
     def stop(self) -> None:
         self._stopped.set()
@@ -33,5 +35,8 @@ class Timer:
 
 def _trace_next_line(thread: int, on_line: Callable[..., Any]) -> None:
     frame = sys._current_frames().get(thread)
-    if frame is not None and frame.f_trace is None:
-        frame.f_trace = on_line
+    if frame is None or frame.f_trace is not None:
+        return
+    if sys.version_info < (3, 11) and "locals" in frame.f_code.co_names and locals_so_far(frame):
+        return  # a traced line would refill a dict that the script has kept
+    frame.f_trace = on_line

@@ -5,7 +5,7 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from lightning_memviz.capture import counters
+from lightning_memviz.capture import counters, nvml
 from lightning_memviz.capture.backward import BackwardTracer
 from lightning_memviz.capture.calls import CallTracer, OnReturn, Protect
 from lightning_memviz.capture.clock import Clock, now
@@ -51,6 +51,7 @@ class Tracer:
         self._backward: BackwardTracer | None = None
         self._compiled = CompiledTracer(self.calls, scanner.layers)
         self.regions_not_split: list[str] = []
+        self.neighbour_bytes: int | None = None
 
     def start(self, batch: Any, phase: int = IN_FORWARD) -> None:
         device = self.scanner.adapter.device
@@ -114,7 +115,7 @@ class Tracer:
         recording.scans.append(TensorScan(end, self.scanner.everything(batch, [results if complete else None])))
         recording.spans, recording.origins, recording.complete = self.calls.spans, self.calls.origins, complete
         recording.origins.useful_nodes = self.facts.useful_nodes if not self.calls.was_displaced else None
-        recording.outside[str(device)] = counters.read_device(device).outside
+        recording.outside[str(device)] = self._read_outside()
         if self._source:
             _convert_times(recording, self._source.clock)
         recording.start = recording.scans[0].time
@@ -131,6 +132,15 @@ class Tracer:
         if self._backward:  # it refers to us, and that cycle would keep the model alive
             self.skipped_a_backward, self.early_node = self._backward.met_a_large_graph, self._backward.early_node
             self._backward = None
+
+    def _read_outside(self) -> int | None:
+        """Returns what the device holds outside torch, less what other processes are known to hold."""
+        device = self.scanner.adapter.device
+        found = counters.read_device(device)
+        self.neighbour_bytes = nvml.neighbour_bytes(device, found)
+        if found.outside is None or not self.neighbour_bytes:
+            return found.outside
+        return found.outside - self.neighbour_bytes
 
     def _give_up(self, reason: NotRecorded) -> None:
         self.not_recorded = type(reason)(str(reason))  # without the traceback, which holds the frames of the run

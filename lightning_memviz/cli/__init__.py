@@ -137,6 +137,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--allow-write", metavar="DIR", action="append", default=[], help="let the script really change this folder"
     )
+    sub.add_argument(
+        "--allow-host", metavar="HOST", action="append", default=[], help="let the script really reach this host"
+    )
     sub.add_argument("-o", "--output", metavar="DIR", default="memviz-plan", help="default: memviz-plan")
     _add_script(sub)
     return parser

@@ -1,14 +1,17 @@
 """The command `plan`."""
 
+import contextlib
 import math
 import os
 import re
 import signal
+import socket
 import sys
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from lightning_memviz.analysis.comparison import Comparison
 from lightning_memviz.cli.opening import open_run
@@ -18,7 +21,7 @@ from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import NOT_MEASURED
 from lightning_memviz.model.plan import Allowance, Edit, Fix
-from lightning_memviz.model.units import MIB, parse_size, printable
+from lightning_memviz.model.units import MIB, parse_option, parse_size, printable
 from lightning_memviz.plan import fix
 from lightning_memviz.plan.gpus import find_gpu
 from lightning_memviz.plan.launch import ScriptFailed, check_machine
@@ -48,12 +51,13 @@ def plan(arguments: Namespace) -> int:
     destination = FsPath.of(arguments.output)
     if destination.exists() and not destination.is_folder():
         raise MemvizError(f"{destination}: is a file, and a plan needs a folder")
+    hosts = [each for written in arguments.allow_host for each in _names_of_host(written)]
     check_machine()
     _warn_of_an_old_kernel()
     for ended in (signal.SIGTERM, signal.SIGHUP):  # so that the worker and its files go too
         signal.signal(ended, lambda number, frame: sys.exit(128 + number))
     try:
-        with workspace([_allowed(name) for name in arguments.allow_write]) as shared:
+        with workspace([_allowed(name) for name in arguments.allow_write], hosts) as shared:
             planner = Planner(request, shared, lambda message: show(message, sys.stderr))
             capture = planner.largest(*bounds, _show_progress) if bounds else planner.plan()
             fixed = _search_for_a_fix(planner, capture) if arguments.fix else None
@@ -91,7 +95,7 @@ def _machine(arguments: Namespace) -> Machine:
             raise MemvizError(f"--memory {arguments.memory} is too small for a GPU: give it a unit, like 40GiB")
         machine = replace(machine, gpu=replace(machine.gpu, capacity=capacity))
     if arguments.allowance is not None:
-        size = parse_size(arguments.allowance)
+        size = parse_option("--allowance", arguments.allowance)
         machine = Machine(machine.gpu, Allowance(size, size, "option"))
     return machine
 
@@ -103,12 +107,29 @@ def _allowed(name: str) -> Path:
     return folder
 
 
+def _names_of_host(written: str) -> list[str]:
+    """Returns the host as it was written and by each of its addresses, each with its port if one was given."""
+    if written.startswith(("/", "@")):  # a Unix socket
+        return [written if written.startswith("@") else os.path.realpath(written)]
+    try:
+        is_bare_ipv6 = written.count(":") > 1 and "[" not in written and "//" not in written
+        parts = urlsplit(f"//[{written}]" if is_bare_ipv6 else written if "//" in written else f"//{written}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = None
+    if not host or not re.fullmatch(r"[\w.:-]{1,190}", host):
+        raise MemvizError(f"--allow-host {written!r} is not a host: write it like db.example.com or 10.0.0.5:5432")
+    names = [host]
+    with contextlib.suppress(OSError, UnicodeError):  # the script may have a way to resolve it
+        names += [str(address[0]) for *_, address in socket.getaddrinfo(host, None)]
+    return [f"{name}:{port}" if port else name for name in names]
+
+
 def _warn_of_an_old_kernel() -> None:
-    if (version := landlock.version()) < 3:
-        lack, harm = ("has an old Landlock", "truncate") if version else ("has no Landlock", "change or delete")
+    if not landlock.version():
         show(
-            f"Warning: this kernel {lack}, so it gives no guarantee for your files. The script's writes are still "
-            f"redirected, but a program that does not use the C library could {harm} them. Linux 6.2 can prevent that.",
+            "Warning: this kernel has no Landlock. The script's writes are still redirected, but a library that calls "
+            "the kernel without the C library could change your files. Linux 5.13 can prevent that.",
             sys.stderr,
         )
 

@@ -1,7 +1,6 @@
 """The command `trace`."""
 
 import time
-import uuid
 from argparse import Namespace
 
 from lightning_memviz.cli.output import show
@@ -12,7 +11,7 @@ from lightning_memviz.report import text
 from lightning_memviz.report.sentences import messages
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import REPORT
-from lightning_memviz.store.requests import ANSWER, DONE, REQUEST, read_answer
+from lightning_memviz.store.requests import DONE, TraceRequest
 
 SILENT_SECONDS = 15.0  # a job that is alive says so every few seconds, even in the middle of a step
 
@@ -20,16 +19,15 @@ SILENT_SECONDS = 15.0  # a job that is alive says so every few seconds, even in 
 def trace(arguments: Namespace) -> int:
     if not FsPath.of(arguments.run).is_folder():
         raise MemvizError(f"{arguments.run}: no such folder")
-    folder, request = every_run(arguments.run)[-1], uuid.uuid4().hex
-    (folder / REQUEST).write(request.encode())
+    folder = every_run(arguments.run)[-1]
+    request = TraceRequest.send(folder)
     if arguments.no_wait:
         show(f"Asked the job that writes to {folder} to trace its next step.")
         return 0
     try:
-        _wait(folder, request)
+        _wait(request)
     finally:
-        for name in (REQUEST, ANSWER):
-            (folder / name).remove()
+        request.remove()
     job, _ = open_job(str(folder))
     if own := [each for each in job.batches if not each.rank and each.table.device == each.capture.setup.device]:
         position, peak = own[-1].trace.position, own[-1].peak
@@ -39,12 +37,12 @@ def trace(arguments: Namespace) -> int:
     return 0
 
 
-def _wait(folder: FsPath, request: str) -> None:
-    last, heard = None, time.monotonic()
-    while (answer := read_answer(folder)) != (request, DONE):
-        if answer.request == request and answer != last:
+def _wait(request: TraceRequest) -> None:
+    last, heard = "", time.monotonic()
+    while (answer := request.read_answer()) != DONE:
+        if answer != last:
             last, heard = answer, time.monotonic()
         if time.monotonic() - heard > SILENT_SECONDS:
             cause = "the job has stopped answering" if last else "no job answers. It may have ended"
-            raise MemvizError(f"{folder}: {cause}")
+            raise MemvizError(f"{request.run}: {cause}")
         time.sleep(0.25)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 
+from lightning_memviz import threads
 from lightning_memviz.guard import Guard, warn
 
 MAX_WAITING_TASKS = 128
@@ -43,7 +44,7 @@ class Destination:
                 return
             self._idle.clear()
         try:
-            threading.Thread(target=self._work, name="memviz-writer", daemon=True).start()
+            threads.start("memviz-writer", self._work)
         except RuntimeError:  # Python starts no thread once it has begun to exit
             self._work()
 

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from lightning_memviz import threads
+
 LAST_ROUND = 10**9  # nothing more will come from this rank
 _CHUNK = 4 * 2**20  # a value over 8 MiB breaks the store's connection
 _LATEST_RUN = "memviz/latest"
@@ -162,8 +164,5 @@ class Exchange:
             finally:
                 self._in_call.release()
 
-        call = threading.Thread(target=run, name="memviz-store", daemon=True)
-        call.start()
-        call.join(seconds)
-        self._is_stuck = call.is_alive()
+        self._is_stuck = not threads.start("memviz-store", run).wait(seconds)
         return results[0] if results else None

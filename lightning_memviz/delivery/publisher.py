@@ -1,6 +1,7 @@
 """Brings the ranks' results together, and has rank 0 deliver them to the files, the loggers and the terminal."""
 
 import importlib
+import sys
 import time
 from collections.abc import Sequence
 from enum import Enum
@@ -92,7 +93,7 @@ class Publisher:
         self.has_published |= occasion is Occasion.FIRST_STEPS
         # All ranks number their rounds alike.
         round_ = (2 * self._starts + is_last) * _MAX_REQUESTS + self.requests.count * self.requests.is_running
-        request = self.requests.take(is_last=is_last)
+        answered = self.requests.take(is_last=is_last)
         copy = self._archive.save_whole()
         if self._capture.rank:
             self.log_scalars(front_end, worst)
@@ -108,8 +109,8 @@ class Publisher:
                 self.between_batches()
             self.log_scalars(front_end, worst)
             self._reports.submit(partial(self._deliver, copy, self._outlets, front_end.logger_step()))
-            if request:
-                self._reports.submit(lambda: self._archive.write(lambda _: self.requests.answer(request), "answer"))
+            if answered:
+                self._reports.submit(lambda: self._archive.write(lambda _: self.requests.answer(answered), None))
         if is_last:
             self._finish()
 
@@ -146,13 +147,13 @@ class Publisher:
         new = [each for each in others if (each.code, each.location) not in self._shown]
         self._shown.update((each.code, each.location) for each in others)
         if self._shown_peak is None:
-            text.show(f"\n{text.summary(job, others, report)}")
+            _tell(text.summary(job, others, report))
         elif peak and peak > 1.01 * self._shown_peak and not job.failure:
-            text.show(f"\nThe peak has risen since the first summary.\n{text.summary(job, others, report)}")
+            _tell(f"The peak has risen since the first summary.\n{text.summary(job, others, report)}")
         else:
             # An alarm was a warning when it came.
             if late := [each for each in new if each.code not in (*ALARMS, GARBAGE, NOT_MEASURED)]:
-                text.show(f"\n{text.remarks_text(job, late)}")
+                _tell(text.remarks_text(job, late))
             return
         self._shown_peak = peak
 
@@ -167,6 +168,11 @@ class Publisher:
             self._archive.exchange.close()
 
 
+def _tell(message: str) -> None:
+    """The standard output is the job's own, and another program may be reading it."""
+    text.show(f"\n{message}", sys.stderr)
+
+
 def publish_saved(location: str) -> None:
     """Make the files from the captures that a run left when it ended without making them."""
     from lightning_memviz.report.outputs import Outputs
@@ -176,7 +182,7 @@ def publish_saved(location: str) -> None:
         if captures:
             Outputs(Job(captures, damaged)).write(folder)
 
-    files = Destination(WRITING, Guard(lambda cause: None))
+    files = Destination(WRITING, Guard())
     files.submit(write)
     files.finish(LAST_WAIT_SECONDS)
 

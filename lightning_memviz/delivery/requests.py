@@ -5,9 +5,10 @@ import threading
 import time
 import weakref
 
+from lightning_memviz import threads
 from lightning_memviz.delivery.archive import Archive
 from lightning_memviz.store import requests
-from lightning_memviz.store.requests import DONE, REQUEST, Answer
+from lightning_memviz.store.requests import DONE, TraceRequest
 
 
 class Requests:
@@ -17,17 +18,15 @@ class Requests:
         self._archive, self._rank = archive, rank
         self.is_waiting = self.is_running = False
         self.count = 0  # the same on every rank
-        self._unanswered = ""
+        self._unanswered: list[TraceRequest] = []
         self._answering = threading.Lock()
         self._stopped = threading.Event()
 
     def listen(self) -> None:
         self.stop()
         self._stopped = threading.Event()
-        thread = threading.Thread(target=_listen, args=(weakref.ref(self), self._stopped), daemon=True)
-        thread.name = "memviz-listener"
         with contextlib.suppress(RuntimeError):  # Python is exiting
-            thread.start()
+            threads.start("memviz-listener", _listen, weakref.ref(self), self._stopped)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -35,17 +34,19 @@ class Requests:
     def begin(self) -> None:
         self.is_waiting, self.is_running = False, True
 
-    def take(self, *, is_last: bool) -> str:
-        """A report is about to be made. Returns the request that it answers, if any."""
-        is_answer = self.is_running or is_last
-        self.is_running = False
-        return self._unanswered if is_answer and (is_last or not self.is_waiting) else ""
+    def take(self, *, is_last: bool) -> list[TraceRequest]:
+        """A report is about to be made. Returns the requests that it answers."""
+        was_running, self.is_running = self.is_running, False
+        if is_last or (was_running and not self.is_waiting):
+            return list(self._unanswered)
+        return []
 
-    def answer(self, request: str) -> None:
+    def answer(self, answered: list[TraceRequest]) -> None:
         with self._answering:
-            if request == self._unanswered and (folder := self._archive.folder):
-                self._unanswered = ""
-                Answer(request, DONE).write(folder)
+            for request in answered:
+                if request in self._unanswered:
+                    self._unanswered.remove(request)
+                    request.answer(DONE)
 
     def poll(self) -> None:
         exchange = self._archive.exchange
@@ -54,13 +55,13 @@ class Requests:
                 self.count, self.is_waiting = count, True
         elif folder := self._archive.folder:
             with self._answering:
-                if request := requests.read(folder, REQUEST):
-                    (folder / REQUEST).remove()
-                    self._unanswered, self.count, self.is_waiting = request, self.count + 1, True
+                if new := requests.take_new(folder):
+                    self._unanswered += new
+                    self.count, self.is_waiting = self.count + 1, True
                     if exchange:
                         exchange.post_requests(self.count)
-                if self._unanswered:
-                    Answer(self._unanswered, str(time.time())).write(folder)
+                for request in self._unanswered:
+                    request.answer(str(time.time()))
 
 
 def _listen(owner: weakref.ref[Requests], stopped: threading.Event) -> None:

@@ -56,5 +56,8 @@ def _on_rank(job: Job, worst: TracedBatch) -> Finding | None:
     ):
         return None
     streams = cache.streams if cache and cache.streams >= MANY_STREAMS and 2 * cache.on_idle_streams >= gap else 0
-    details = Fragmentation(reserved, needed, gap, worst.capture.setup.expandable_segments, streams)
+    # The lasting gap has decided. The figures are those of the whole run, as the peak is.
+    most = max(reserved, worst.run_reserved or 0, *by_step.values())
+    gap += most - reserved
+    details = Fragmentation(most, needed, gap, worst.capture.setup.expandable_segments, streams)
     return Finding("fragmentation", worst.rank, worst.table.device, gap, details)

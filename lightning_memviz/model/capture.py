@@ -169,6 +169,9 @@ class Setup:
     waiting: Waiting | None = None
     cache: Cache | None = None
     knows_needs: bool = True  # False before version 3, which did not tell what backward needs
+    neighbour_bytes: int | None = None  # the most that other processes held on the GPU; None if it was not measured
+    hides_neighbours: bool = False  # the driver was asked, and could not tell
+    max_reserved_bytes: int = 0  # of the whole run, by the allocator's counter
 
 
 @dataclass

@@ -19,6 +19,8 @@ class FailedAllocation:
     hook: str = ""  # of Lightning's, with its class
     is_a_retry: bool = False  # it came while an earlier out-of-memory error was being handled
     is_limited: bool = False  # by `set_per_process_memory_fraction`, and not by the device
+    neighbour_bytes: int | None = None  # that other processes held on the device
+    hides_neighbours: bool = False  # the driver was asked for that, and could not tell
 
 
 class LikeTensors(NamedTuple):

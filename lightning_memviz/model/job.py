@@ -58,6 +58,14 @@ class TracedBatch:
         return setup.capacity_bytes if setup.device == self.table.device else None
 
     @property
+    def run_reserved(self) -> int | None:
+        """The most that torch reserved on this device in the whole run, as far as that is known."""
+        setup, traced = self.capture.setup, self.table.peak_reserved
+        if traced is None or setup.device != self.table.device:
+            return traced
+        return max(traced, setup.max_reserved_bytes)
+
+    @property
     def _segment(self) -> int:
         return bisect_right(self.table.phases.start, self.peak_event) - 1
 

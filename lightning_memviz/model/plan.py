@@ -20,7 +20,8 @@ class Allowance:
 
     low: int
     high: int
-    source: Literal["estimate", "option", "real run"]
+    # "shared GPU" is a real run that could not tell whether other processes held a part of its figure.
+    source: Literal["estimate", "option", "real run", "shared GPU"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,17 @@ class DataScan:
     @property
     def is_whole(self) -> bool:
         return self.total is not None and self.batches >= self.total
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Something that the script tried to do outside this machine's files, and that the plan kept from happening."""
+
+    # A program that gets around the plan's view is "confined" by the kernel, or else "not started".
+    kind: Literal["connection", "upload", "confined", "not started"]
+    name: str  # the host, or the program's path
+    port: int = 0
+    line: str = ""  # of the script, if it is known
 
 
 @dataclass
@@ -71,7 +83,7 @@ class PlanNotes:
     reads: list[ValueRead] = field(default_factory=list)
     # What the script saved or sent, and the plan discarded:
     files: list[str] = field(default_factory=list)
-    hosts: list[str] = field(default_factory=list)
+    blocked: list[Blocked] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)  # each write as its path, or as the error in quotes
     verbatim: list[str] = field(default_factory=list)  # all notes of a capture of version 2, which lacks the figures
 

@@ -25,6 +25,14 @@ def parse_size(text: str) -> int:
     return int(Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1))
 
 
+def parse_option(name: str, text: str) -> int:
+    """Returns the bytes of a size on a GPU. A small number with no unit was not meant as bytes, so it is refused."""
+    size = parse_size(text)
+    if not text.strip()[-1].isalpha() and float(text) and size < MIB:
+        raise MemvizError(f"{name} {text} has no unit: write it like {text.strip()}GiB or {text.strip()}MiB")
+    return size
+
+
 def parse_tolerance(text: str, baseline: int) -> int:
     """Bytes of growth allowed by ``2%`` of the baseline, or by a size such as ``100MiB``."""
     text = text.strip()

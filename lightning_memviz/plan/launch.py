@@ -95,7 +95,11 @@ def run_worker(request: Request, workspace: Workspace, tell: Callable[[str], Non
         status = _run(workspace.server(env, folder / OUTPUT_FILE), folder, of_this_run, workspace, tell)
         result, output = Result.load(folder), (folder / OUTPUT_FILE).read_text(errors="replace")
         refused = [*workspace.overlay.refused(), *_refused_in(output, workspace)]
-        advice = f" {plan_sentences.refusal(refused)}" if refused else ""
+        blocked = workspace.overlay.journal.blocked()
+        told = plan_sentences.about_the_outside(blocked)
+        if refused:
+            told.append(plan_sentences.refusal(refused))
+        advice = "".join(f" {each}" for each in told)
         if not result:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             cause = " The host may have run out of memory." if status == -signal.SIGKILL else ""
@@ -103,7 +107,8 @@ def run_worker(request: Request, workspace: Workspace, tell: Callable[[str], Non
         if result.ending == "script failed":
             raise ScriptFailed(f"the script failed, so there is no plan.{advice} {result.message}".strip(), output)
         if result.ending == "refused":
-            raise MemvizError(result.message)
+            raise MemvizError(f"{result.message}.{advice}" if advice else result.message)
+        result.notes.blocked = blocked
         result.notes.files, result.notes.refused = workspace.overlay.changed()[:_MAX_PATHS], refused[:_MAX_PATHS]
         saved = folder / CAPTURE_FILE
         return WorkerRun(result, codec.decode(saved.read_bytes()) if saved.exists() else None)

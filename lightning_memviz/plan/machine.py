@@ -36,4 +36,7 @@ def machine_like(job: Job, name: str, gpu: Gpu | None) -> Machine:
     if not (gpu := gpu or (gpu_of(smallest.card) if smallest.card else None)):
         raise MemvizError(f"--like {name}: this run does not name its card. Give that with --gpu")
     measured = Allowance(max(outside), max(outside), "real run")
+    if any(setup.neighbour_bytes is None for setup in setups):
+        least = gpu.allowance(min(job.world_size - 1, 1), uses_all_to_all=False).low
+        measured = Allowance(min(least, measured.high), measured.high, "shared GPU")
     return Machine(replace(gpu, capacity=smallest.capacity_bytes or 0), measured, job.world_size == 1)

@@ -52,10 +52,10 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def workspace(allowed: Sequence[Path]) -> Iterator[Workspace]:
-    """``allowed`` has the folders that the script may really change."""
+def workspace(allowed: Sequence[Path], hosts: Sequence[str] = ()) -> Iterator[Workspace]:
+    """``allowed`` has the folders that the script may really change, and ``hosts`` what it may really reach."""
     scratch = Path(tempfile.mkdtemp(prefix="memviz-plan-")).resolve()
-    overlay = Overlay(scratch, allowed)
+    overlay = Overlay(scratch, allowed, hosts)
     command = ["/bin/sh", "-c", _JANITOR, "sh", *map(str, (scratch, *overlay.folders))]
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, bufsize=0, start_new_session=True, **streams) as janitor:

@@ -1,7 +1,5 @@
 """The last pass: gives the blocks their names from the scans, and packs the table."""
 
-import linecache
-
 import numpy as np
 
 from lightning_memviz.model.blocks import (
@@ -18,6 +16,7 @@ from lightning_memviz.model.blocks import (
 from lightning_memviz.model.events import StorageSlice
 from lightning_memviz.model.labels import INPUTS, OTHER
 from lightning_memviz.model.origins import Layout, Line, Origin
+from lightning_memviz.model.quoting import quote_line
 from lightning_memviz.replay.draft import Draft
 
 _MAX_CODE_LENGTH = 200
@@ -106,7 +105,7 @@ def _descriptions(origins: list[_Fields]) -> tuple[Descriptions, list[str]]:
 def _as_text(origin: _Fields) -> Description:
     op, layout, line, needed, holder = origin
     shape, dtype = (str(list(layout.shape)), layout.dtype) if layout else ("", "")
-    source, code = (f"{line[0]}:{line[1]}", linecache.getline(*line).strip()[:_MAX_CODE_LENGTH]) if line else ("", "")
+    source, code = (f"{line[0]}:{line[1]}", quote_line(*line)[:_MAX_CODE_LENGTH]) if line else ("", "")
     return Description(op, shape, dtype, source, code, needed, holder)
 
 

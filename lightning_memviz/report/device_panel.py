@@ -24,10 +24,25 @@ def of_batch(batch: TracedBatch) -> Panel | None:
     parts, sentence = _within_torch(batch.held, reserved, "at this batch's peak")
     if outside is None or reserved + outside > (capacity or reserved + outside):  # it was read after the batch
         return {"parts": parts, "sentence": [*sentence, ". What else was on the device then was not measured."]}
-    parts.append(("outside torch", outside, "the CUDA context, NCCL and other processes"))
-    parts += [("free", capacity - reserved - outside, "on the device")] if capacity else []
-    sentence += [". With ", outside, " outside torch, nvidia-smi shows about ", reserved + outside, "."]
+    neighbours = batch.capture.setup.neighbour_bytes
+    parts += _outside_torch(outside, neighbours)
+    used = reserved + outside + (neighbours or 0)
+    if capacity:
+        parts.append(("free", max(capacity - used, 0), "on the device"))
+    sentence += [". With ", outside, " outside torch"]
+    if neighbours:
+        sentence += [" and ", neighbours, " of other processes"]
+    sentence += [", nvidia-smi shows about ", used, "."]
     return {"parts": parts, "sentence": sentence, "capacity": capacity}
+
+
+def _outside_torch(own: int, neighbours: int | None) -> list[tuple[str, int, str]]:
+    if neighbours is None:
+        return [("outside torch", own, "the CUDA context, NCCL and any other processes, which could not be told apart")]
+    parts = [("outside torch", own, "the CUDA context and NCCL")]
+    if neighbours:
+        parts.append(("other processes", neighbours, "on the same GPU"))
+    return parts
 
 
 def _of_plan(job: Job, plan: Plan) -> Panel:
@@ -61,8 +76,9 @@ def _of_failure(job: Job, failure: Failure) -> Panel | None:
     capacity = setup.capacity_bytes if setup.device == failure.allocation.device else None
     if failure.allocation.is_limited:
         capacity = held + idle.unused + idle.free
-    if (rest := (capacity or 0) - held - idle.unused - idle.free) > 0:
-        parts.append(("outside torch", rest, "the CUDA context, NCCL and other processes"))
+    rest, neighbours = (capacity or 0) - held - idle.unused - idle.free, failure.allocation.neighbour_bytes
+    if rest > 0:
+        parts += _outside_torch(max(rest - (neighbours or 0), 0), neighbours)
     parts.append(("free", idle.free, "what torch could still take"))
     sentence = ["When ", failure.allocation.size, " could not be allocated: ", *sentence, ", and ", idle.free, " free."]
     sentence += [" The capacity is the limit that was set for torch."] * failure.allocation.is_limited

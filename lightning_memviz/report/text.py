@@ -12,7 +12,7 @@ from lightning_memviz.model.units import MIB, format_ranks, format_share, format
 from lightning_memviz.model.view import TableView
 from lightning_memviz.report.sentences import Message, fix
 from lightning_memviz.report.sentences.budget import way_to_fit, where_it_would_fail
-from lightning_memviz.report.sentences.failure import first_line, like_tensors
+from lightning_memviz.report.sentences.failure import UNKNOWN_NEIGHBOURS, about_neighbours, first_line, like_tensors
 from lightning_memviz.report.sentences.plan import outside_torch
 from lightning_memviz.report.sentences.savings import waiting_on_the_host
 from lightning_memviz.report.sentences.verdict import plan_verdict
@@ -184,19 +184,24 @@ def _categories(batch: TracedBatch) -> list[str]:
 
 def _reserved(job: Job, batch: TracedBatch) -> list[str]:
     if plan := job.plan:
-        outside, needed = format_size(plan.allowance_bytes), format_size(plan.reserved_bytes + plan.allowance_bytes)
+        allowance, needed = format_size(plan.allowance_bytes), format_size(plan.reserved_bytes + plan.allowance_bytes)
         reserved_at_most = f"  Reserved by torch: {format_size(plan.reserved_bytes)} at most"
-        return [f"{reserved_at_most}; with {outside} for {outside_torch(plan.notes)}, the job needs {needed}"]
-    reserved, outside_now = batch.table.peak_reserved, batch.table.outside
+        return [f"{reserved_at_most}; with {allowance} for {outside_torch(plan.notes)}, the job needs {needed}"]
+    reserved, outside = batch.run_reserved, batch.table.outside
     if reserved is None or job.failure:  # the post-mortem has the figures of its own moment
         return []
-    share = _share(job, reserved, batch.capacity)
-    used = (
-        f"; with the CUDA context and all else, the device had {format_size(reserved + outside_now)} in use"
-        if outside_now
-        else ""
-    )
-    return [f"  Reserved by torch: {format_size(reserved)}{share}{used}"]
+    line = f"  Reserved by torch: {format_size(reserved)}{_share(job, reserved, batch.capacity)}"
+    neighbours = batch.capture.setup.neighbour_bytes
+    if not outside:
+        return [line]
+    total = format_size(reserved + outside)
+    if neighbours is None:
+        line += f"; with the CUDA context and all else, the device had {total} in use"
+        return [line, f"  {UNKNOWN_NEIGHBOURS}"] if batch.capture.setup.hides_neighbours else [line]
+    line += f"; with the CUDA context, this process held {total}"
+    if neighbours:
+        return [line, f"  {about_neighbours(neighbours)}"]
+    return [line]
 
 
 def _waiting(batch: TracedBatch) -> list[str]:

@@ -85,7 +85,7 @@ class Batches:
             return None
         updated = running.stage == TRAIN and schedule.has_updated(adapter.update_counter())
         trace = None
-        if tracer and (updated or running.decision is not Decision.TRACE_IF_LAST):
+        if tracer and not schedule.is_off and (updated or running.decision is not Decision.TRACE_IF_LAST):
             if (
                 batch is not None and id(batch) != running.batch_id
             ):  # with `dataloader_iter`, the batch is known only now

@@ -29,9 +29,16 @@ class OutOfMemoryObserver:
         self._thread = threading.get_ident()
         self._observed: FailureState | None = None
         self.failures = 0
+        self._device: torch.device | None = None
         _observers.add(self)
-        if state.has_caching_allocator(str(adapter.device)):
-            _attach_to_allocator()
+        self.follow_device()
+
+    def follow_device(self) -> None:
+        """A model may be moved to the GPU after its first call."""
+        if self._adapter.device != self._device:
+            self._device = self._adapter.device
+            if state.has_caching_allocator(str(self._device)):
+                _attach_to_allocator()
 
     def close(self) -> None:
         _observers.discard(self)

@@ -27,6 +27,9 @@ class PeakCounter:
         """The new peak of the run, if it has risen since the last reading. ``when`` describes that interval."""
         last, self._last = self._last, counters.event_counts(device)
         self.allocated_since_last = self._last.allocated_bytes - last.allocated_bytes
+        if self._last.peak_reserved_bytes != last.peak_reserved_bytes:
+            setup = self._capture.setup
+            setup.max_reserved_bytes = max(setup.max_reserved_bytes, self._last.peak_reserved_bytes)
         if (value := self._last.peak_bytes) == last.peak_bytes:
             return None
         self.shows_the_runs_peak = True

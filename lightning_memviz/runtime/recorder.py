@@ -126,12 +126,22 @@ class Recorder:
         if not self._options.measures(stage):
             self._batches.settle(adapter)
             return
+        if self._observer:
+            self._observer.follow_device()
         self._leaks.before_batch(adapter, stage, batch)
         if self._requests.is_waiting and self._schedule.trace_next(stage):
             self._requests.begin()
         self._batches.start(adapter, stage, batch, batch_idx)
         if call and self._batches.tracer:
             self._batches.tracer.calls.adopt(call)
+
+    def step_back(self, reason: str) -> None:
+        """From now on only the counters are read. Any thread may call this."""
+        if not self._schedule.is_off:
+            self._schedule.is_off = self._leaks.is_off = True
+            message = f"Only the counters were read from step {self.steps} on, because {reason}."
+            self._capture.note_gap("", message)
+            warn(f"reads only the counters from now on, because {reason}.")
 
     def trace_first_steps_again(self) -> None:
         """The steps so far had no optimizer."""

@@ -28,6 +28,7 @@ class Decision(Enum):
 class Schedule:
     def __init__(self, options: Options) -> None:
         self._options = options
+        self.is_off = False  # then no batch is traced
         self.step = 0  # finished so far
         self.batches: Counter[str] = Counter()  # finished so far, by stage
         self.awaits_real_update = True  # a GradScaler skips the first updates, and the steps count all the same
@@ -53,6 +54,8 @@ class Schedule:
 
     def decide(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> Decision | None:
         """None for a batch that is not traced."""
+        if self.is_off:
+            return None
         decision = self._as_asked(stage, adapter)
         if stage == self._stage_asked_for:
             self._stage_asked_for = None

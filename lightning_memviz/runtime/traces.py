@@ -41,6 +41,9 @@ class Traces:
                 recorded.expandable_segments,
                 recorded.private_pool_bytes,
             )
+        if tracer.neighbour_bytes is not None:
+            setup.neighbour_bytes = max(tracer.neighbour_bytes, setup.neighbour_bytes or 0)
+        setup.hides_neighbours = setup.neighbour_bytes is None and scanner.adapter.device.type == "cuda"
         tables = replay(recording, scanner.strategies)
         return Trace(self._count, position, tables, scanner.layers.compiled, recording.complete)
 

@@ -21,7 +21,7 @@ from lightning_memviz.store.migrations import MIGRATIONS
 from lightning_memviz.store.schema import DETAILS, StoredCapture, StoredTable
 
 FORMAT = "lightning-memviz"
-VERSION = 3
+VERSION = 4
 _KINDS = {kind: key for key, kind in DETAILS.items()}
 _SPARSE = ("rounding", "description")  # these columns are left empty when all of them is zero
 

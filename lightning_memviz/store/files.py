@@ -11,6 +11,7 @@ import posixpath
 import uuid
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import fsspec
@@ -78,6 +79,8 @@ class FsPath:
         return [FsPath(self.fs, path) for path in sorted(paths) if path != self.path]
 
     def read(self) -> bytes:
+        if self.is_local:  # fsspec would log the call, and the job may be printing all that is logged
+            return Path(self.path).read_bytes()
         return bytes(self.fs.cat_file(self.path))
 
     def write(self, data: bytes) -> None:
@@ -88,7 +91,10 @@ class FsPath:
             return
         scratch = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
         try:
-            self.fs.pipe_file(scratch.path, data)
+            if self.is_local:
+                Path(scratch.path).write_bytes(data)
+            else:
+                self.fs.pipe_file(scratch.path, data)
             scratch._move_to(self)
         except BaseException:
             with contextlib.suppress(OSError):

@@ -68,5 +68,11 @@ def _failure_from_version_2(finding: Document, document: Document) -> Document:
     return {"rank": document["rank"], "allocation": allocation, "position": position, "verbatim": message}
 
 
+def _from_version_3(document: Document) -> None:
+    if plan := document["setup"].get("plan"):
+        notes = plan["notes"]
+        notes["blocked"] = [{"kind": "upload", "name": host} for host in notes.get("hosts", [])]
+
+
 # Each changes a document in place, from its version to the next.
-MIGRATIONS: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_version_2}
+MIGRATIONS: dict[int, Callable[[Document], None]] = {1: _from_version_1, 2: _from_version_2, 3: _from_version_3}

@@ -1,33 +1,51 @@
-"""The two files through which `lightning-memviz trace` talks to a running job."""
+"""The files through which `lightning-memviz trace` talks to a running job. Each caller has its own two."""
 
-from typing import NamedTuple
+import uuid
+from dataclasses import dataclass
 
 from lightning_memviz.store.files import FsPath
 
-REQUEST, ANSWER = ".memviz-request", ".memviz-answer"
 POLL_SECONDS = 2.0
-
-
-class Answer(NamedTuple):
-    request: str  # its id, which is all that the request's file holds
-    progress: str  # DONE, or anything that changes while the job lives
-
-    def write(self, folder: FsPath) -> None:
-        (folder / ANSWER).write(" ".join(self).encode())
-
-
 DONE = "done"
+_FOLDER = ".memviz-trace"
+_REQUEST, _ANSWER = ".request", ".answer"
 
 
-def read(folder: FsPath, name: str) -> str:
-    """It is empty if there is no such file."""
-    folder.fs.invalidate_cache(folder.path)
-    try:
-        return (folder / name).read().decode(errors="replace")
-    except FileNotFoundError:
-        return ""
+@dataclass(frozen=True)
+class TraceRequest:
+    run: FsPath
+    name: str
+
+    @classmethod
+    def send(cls, run: FsPath) -> "TraceRequest":
+        request = cls(run, uuid.uuid4().hex)
+        request._file(_REQUEST).write(b"")
+        return request
+
+    def answer(self, progress: str) -> None:
+        """``progress`` is ``DONE``, or anything that changes while the job lives."""
+        self._file(_ANSWER).write(progress.encode())
+
+    def read_answer(self) -> str:
+        """It is empty until the job has answered."""
+        file = self._file(_ANSWER)
+        file.fs.invalidate_cache(file.parent.path)
+        try:
+            return file.read().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def remove(self) -> None:
+        self._file(_REQUEST).remove()
+        self._file(_ANSWER).remove()
+
+    def _file(self, suffix: str) -> FsPath:
+        return self.run / _FOLDER / f"{self.name}{suffix}"
 
 
-def read_answer(folder: FsPath) -> Answer:
-    request, _, progress = read(folder, ANSWER).partition(" ")
-    return Answer(request, progress)
+def take_new(run: FsPath) -> list[TraceRequest]:
+    """Returns the requests that have come since the last call."""
+    files = [file for file in (run / _FOLDER).entries() if file.name.endswith(_REQUEST)]
+    for file in files:
+        file.remove()
+    return [TraceRequest(run, file.name.removesuffix(_REQUEST)) for file in files]

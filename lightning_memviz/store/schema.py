@@ -128,6 +128,9 @@ class StoredSetup(Struct, kw_only=True):
     waiting: Waiting | None = None
     cache: Cache | None = None
     knows_needs: bool = True
+    neighbour_bytes: Count = None
+    hides_neighbours: bool = False
+    max_reserved_bytes: Integer = 0
 
 
 class StoredFinding(Struct):

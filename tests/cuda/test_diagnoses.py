@@ -194,7 +194,7 @@ def test_reserved_memory_stands_beside_allocated():
 def test_a_large_lasting_gap_is_fragmentation():
     profile = on_gpu(Growing(), data(batches=10), log_every_n_steps=1).profile
     (finding,) = findings(profile, "fragmentation")
-    assert finding.bytes == profile.history.reserved_bytes.iloc[-2] - torch.cuda.max_memory_allocated() > 700 * MIB
+    assert finding.bytes == torch.cuda.max_memory_reserved() - torch.cuda.max_memory_allocated() > 700 * MIB
     assert "expandable_segments:True" in finding.message
 
     run_python(cuda_jobs.__file__, "growing", env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})

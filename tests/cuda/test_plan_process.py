@@ -7,6 +7,7 @@ import hashlib
 import os
 import signal
 import struct
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -82,7 +83,10 @@ def test_a_script_that_insists_on_a_new_folder_can_run_twice():
 @pytest.mark.skipif(not landlock.version(), reason="needs Landlock")
 def test_a_refused_write_is_named_and_can_be_allowed():
     Path("out").mkdir()
-    command = "subprocess.run(['/bin/sh', '-c', 'echo new > out/file'], env={}, check=True)"
+    source = 'int main() { int f = creat("out/file", 0644); perror("out/file"); return dprintf(f, "new\\n") < 0; }'
+    headers = ["-include", "stdio.h", "-include", "fcntl.h"]
+    subprocess.run(["gcc", "-static", *headers, "-xc", "-", "-o", "static"], input=source, text=True, check=True)
+    command = "subprocess.run(['./static'], check=True)"
     saving = "kept = torch.empty(2**28, device='cuda'); torch.save(torch.arange(3), 'out/tokens.pt')"
     Path("job.py").write_text(f"import subprocess, torch\n{command}\n{saving}\n{FIT}")
     message = plan("job.py", status=2).stderr.splitlines()[-1]
@@ -155,9 +159,10 @@ def test_a_script_that_hangs_shows_its_output_and_ctrl_c_its_line(hanging):
 
 def test_an_old_kernel_is_told_of_first_and_the_worker_ends_with_a_killed_plan(hanging):
     with hanging(preexec_fn=functools.partial(lose_landlock, ctypes.CDLL(None))) as process:
-        assert "no guarantee" in process.stderr.readline() and not Path("marks/pids").exists()
+        first_line, had_begun = process.stderr.readline(), Path("marks/pids").exists()
         wait_until(lambda: Path("marks/pids").exists() and Path("marks/pids").read_text())
         process.kill()
+    assert "has no Landlock" in first_line and not had_begun
 
 
 def test_the_runs_of_a_search_are_forks_that_share_nothing():

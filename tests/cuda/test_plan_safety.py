@@ -56,7 +56,7 @@ def test_nothing_is_saved_logged_or_sent(ending, status, server, tmp_path_factor
         assert not done.stdout and not files(out)
         assert """raise KeyError("the script's own")\n""" in done.stderr and "lightning_memviz/" not in done.stderr
     else:
-        assert f"What the script saved or sent was discarded: {Path.cwd() / 'earlier'}" in done.stdout
+        assert f"What the script saved was discarded: {Path.cwd() / 'earlier'}" in done.stdout
 
 
 @pytest.mark.parametrize(

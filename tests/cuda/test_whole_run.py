@@ -62,7 +62,7 @@ def test_a_peak_in_an_untraced_batch_is_the_headline_everywhere(user_resets, cap
     assert profile.peak_bytes == truth > profile.batches.peak_bytes.max() + 399 * MIB
     headline = profile.summary().splitlines()[0]
     assert format_size(truth) in headline and "step 7, batch 7 (shapes [16, 32])" in headline
-    assert headline in capsys.readouterr().out and logger.metrics[-1][1]["memory/peak_mib"] == truth / MIB
+    assert headline in capsys.readouterr().err and logger.metrics[-1][1]["memory/peak_mib"] == truth / MIB
     assert [main(["check", callback.dirpath, "--max-peak", str(limit)]) for limit in (truth, truth - 1)] == [0, 1]
     assert not findings(profile, "fragmentation")
 

@@ -4,7 +4,7 @@ from helpers import MIB
 from helpers.tables import Row, capture_of, table
 from lightning_memviz.model import findings as kinds
 from lightning_memviz.model.failure import FailedAllocation, Failure, HeldSummary, IdleMemory, LikeTensors, TracedPeak
-from lightning_memviz.model.plan import Allowance, DataScan, Edit, Fix, Plan, PlanNotes, ValueRead
+from lightning_memviz.model.plan import Allowance, Blocked, DataScan, Edit, Fix, Plan, PlanNotes, ValueRead
 from lightning_memviz.model.position import Position
 
 KEPT, LEFT = kinds.Kept(96 * MIB, graph=64 * MIB), kinds.TimeLeft(1200, 600.0)
@@ -39,7 +39,7 @@ NOTES = PlanNotes(
     scans=[DataScan("train", 9, 9, shapes_vary=True)],
     reads=[ValueRead("model.py:9", "guess")],
     files=["/project/last.ckpt"],
-    hosts=["hub"],
+    blocked=[Blocked("upload", "hub")],
     refused=["/data/huge.h5"],
 )
 FIX = Fix([Edit("checkpointing", "code", 2)], [], 3, True, MIB, 2**28, 2**29, [2**28], 1, "plan/fixed")

@@ -28,10 +28,10 @@ def _environment(extra):
 
 
 def run_python(*arguments, env=None, cwd=None, succeeds=True, timeout=400):
-    """Requires that it ends as expected."""
+    """Requires that it ends as expected, unless ``succeeds`` is None."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, env=_environment(env), cwd=cwd, capture_output=True, text=True, timeout=timeout)
-    assert (done.returncode == 0) == succeeds, f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    assert succeeds in (None, done.returncode == 0), f"{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
     return done
 
 

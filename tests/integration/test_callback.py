@@ -82,16 +82,17 @@ many_old_blocks = nn.Sequential(*(nn.Linear(32, 32) for _ in range(600)))  # tor
 fit(Lit(many_old_blocks), data(batches=8), data(), viz={"verbose": True, "trace_every_n_steps": 6})
 """
     done = run_python("-c", script)
-    out, err = done.stdout, done.stderr
-    assert out.count("lightning_memviz: peak") == 1
-    assert len(out.strip().splitlines()) <= 21
-    assert f"Report: {tmp_path}/memviz/report.html" in out
+    err = done.stderr
+    assert err.count("lightning_memviz: peak") == 1 and not done.stdout
+    summary, report = err.partition("lightning_memviz: peak")[2].split("Report: ")
+    assert len(summary.splitlines()) <= 21
+    assert report.startswith(f"{tmp_path}/memviz/report.html")
     assert "USDT" not in err and "CPUAllocator" not in err and "STAGE" not in err
 
 
 def test_silent_when_asked(capfd):
     fit()
-    assert capfd.readouterr().out == ""
+    assert "lightning_memviz" not in "".join(capfd.readouterr())
 
 
 def test_profile_is_there_before_during_and_after():

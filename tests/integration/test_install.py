@@ -43,7 +43,7 @@ def test_installed(source, python, tmp_path):
         requirement = f"git+{(tmp_path / 'clone').as_uri()}"
     run_python("-m", "pip", "install", "--no-deps", "--target", "site", requirement)
 
-    assert "lightning_memviz: peak" in python("-c", MAIN_JOB).stdout
+    assert "lightning_memviz: peak" in python("-c", MAIN_JOB).stderr
     package = Path("site/lightning_memviz")
     assert (package / "report/static/echarts/echarts.min.js").read_text(encoding="utf-8") in Path(
         "memviz/report.html"

@@ -367,11 +367,12 @@ def test_warnings_as_errors_do_not_end_the_run(lenient, monkeypatch, capsys):
 def test_a_disk_that_refuses(code, lenient, monkeypatch, recwarn):
     """A fake: tests cannot fill a disk, and root may write anywhere."""
 
-    def refuse(self, path, data, **kwargs):
-        Path(path).write_bytes(data[:10])
+    def refuse(path, data):
+        with open(path, "wb") as file:
+            file.write(data[:10])
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr("fsspec.implementations.local.LocalFileSystem.pipe_file", refuse)
+    monkeypatch.setattr("pathlib.Path.write_bytes", refuse)
     callback = fit()
     (warning,) = ours(recwarn)
     assert os.strerror(code) in warning and len(callback.profile.batches) == 3

@@ -19,7 +19,7 @@ def test_the_demo(monkeypatch, capsys):
     assert held(profile, "at_peak_bytes", category="activations", layer="") < held(profile, category="activations") / 2
     assert held(profile, "at_peak_bytes", category="other") < 0.01 * profile.peak_bytes
     assert profile.allocations.source.str.contains("tiny_gpt.py").any() == HAS_LINES
-    assert "lightning_memviz: peak" in capsys.readouterr().out
+    assert "lightning_memviz: peak" in capsys.readouterr().err
     assert list(Path("lightning_logs").rglob("report.html"))
 
 

@@ -1,6 +1,6 @@
-"""`lightning-memviz run` puts this folder on PYTHONPATH, so each Python process of the job begins here.
+"""`lightning-memviz run` puts this folder on PYTHONPATH. That may reach any Python, with or without the package.
 
-That may be any Python, with or without the package.
+Where the package is installed, `lightning_memviz.pth` has attached already.
 """
 
 import os
@@ -11,12 +11,11 @@ def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
     try:
-        from lightning_memviz.attach.process import attach_as_asked
+        __import__("lightning_memviz.startup")
     except Exception as error:
-        with open(os.environ.get("LIGHTNING_MEMVIZ_NOTES", os.devnull), "a") as notes:
-            notes.write("unreachable " + sys.executable + ": " + str(error) + "\n")
-    else:
-        attach_as_asked()
+        if os.access(os.environ.get("LIGHTNING_MEMVIZ_NOTES", ""), os.W_OK):
+            with open(os.environ["LIGHTNING_MEMVIZ_NOTES"], "a") as notes:
+                notes.write("unreachable " + sys.executable + ": " + str(error) + "\n")
 
 
 _start()

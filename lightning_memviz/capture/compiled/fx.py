@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lightning_memviz.capture.compiled.code_map import CodeLine, CodeMap
 from lightning_memviz.capture.compiled.shapes import numbers_in
-from lightning_memviz.capture.frames import is_frameworks_file
 from lightning_memviz.capture.layouts import PRODUCTS, RESHAPES, layout
 from lightning_memviz.capture.torch_private.generated import nodes_by_line
 from lightning_memviz.capture.torch_private.modules import is_wrapper_child
+from lightning_memviz.frames import is_frameworks_file
 from lightning_memviz.model.names import joined
 from lightning_memviz.model.origins import Layout, Line, Operator
 

@@ -9,7 +9,7 @@ from lightning_memviz.capture.compiled.graph_text import Graph, parse
 from lightning_memviz.capture.compiled.kernels import Buffer, Kernel, kernels_of
 from lightning_memviz.capture.compiled.owners import Classes, values_of, values_of_backward
 from lightning_memviz.capture.compiled.shapes import layouts_of
-from lightning_memviz.capture.frames import is_frameworks_file
+from lightning_memviz.frames import is_frameworks_file
 from lightning_memviz.model.names import common_parent
 from lightning_memviz.model.origins import Layout, Operator
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from lightning_memviz.capture.compiled.code_map import Value
 from lightning_memviz.capture.compiled.graph_text import Graph, Node, Quote
 from lightning_memviz.capture.compiled.quotes import locate
-from lightning_memviz.capture.frames import is_frameworks_file
 from lightning_memviz.capture.layers import Layers
+from lightning_memviz.frames import is_frameworks_file
 from lightning_memviz.model.names import common_parent, is_within, lineage, parent_of
 from lightning_memviz.model.origins import Line
 

@@ -3,7 +3,7 @@
 import linecache
 import weakref
 from collections.abc import Hashable
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from types import FrameType
 from typing import Any
 
@@ -13,7 +13,6 @@ from lightning_memviz.capture.compiled.code_map import CodeMap
 from lightning_memviz.capture.compiled.fx import map_fx_graph
 from lightning_memviz.capture.compiled.inductor import map_inductor_code
 from lightning_memviz.capture.compiled.owners import Classes
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.layouts import dense_tensors
 from lightning_memviz.capture.lines import CAN_TRACE_LINES, TraceFunction
@@ -21,6 +20,7 @@ from lightning_memviz.capture.torch_private.autograd import running_node_number,
 from lightning_memviz.capture.torch_private.generated import GeneratedCall, generated_call
 from lightning_memviz.capture.torch_private.modules import own_parameters
 from lightning_memviz.capture.torch_private.tensors import without_overrides
+from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.events import LayerCall
 from lightning_memviz.model.names import is_within, lineage, parent_of
 from lightning_memviz.model.origins import CompiledResult, Origin, Reuse
@@ -34,7 +34,6 @@ class CompiledTracer:
     def __init__(self, calls: CallTracer, layers: Layers) -> None:
         self._calls, self._layers = calls, layers
         self._classes = Classes(layers)
-        self._positions = {name: at for at, (name, _) in reversed(list(enumerate(layers.modules)))}
         self._weights_of: str | None = None
         self._weights: dict[int, tuple[str, ...]] = {}  # the layers of each parameter, by address
         self._forwards: dict[int, CodeMap] = {}  # by the number of the graph's autograd node
@@ -86,7 +85,7 @@ class CompiledTracer:
                     call.graph_text, call.code, frame.f_code.co_firstlineno, weights, sizes, self._classes, forward
                 )
                 if call.module is None
-                else map_fx_graph(call.module, running, weights, sizes, self._positions, forward)
+                else map_fx_graph(call.module, running, weights, sizes, self._layers.names, forward)
             )
         return maps[key]
 
@@ -95,7 +94,7 @@ class CompiledTracer:
         with without_overrides():
             if running != self._weights_of:
                 self._weights_of, self._weights = running, {}
-                modules = self._layers.modules[self._positions[running] :]
+                modules = dropwhile(lambda each: not is_within(each[0], running), self._layers.modules)
                 for name, module in takewhile(lambda each: is_within(each[0], running), modules):
                     for address in filter(None, map(_address, own_parameters(module).values())):
                         self._weights[address] = (*self._weights.get(address, ()), name)

@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.collector import collector_paused
-from lightning_memviz.capture.frames import is_frameworks_module
 from lightning_memviz.capture.growth.marks import Marks
 from lightning_memviz.capture.layouts import dense_tensors
 from lightning_memviz.capture.scan import heap
@@ -29,6 +28,7 @@ from lightning_memviz.capture.scan.search import Search, context_name, deadline,
 from lightning_memviz.capture.scan.walker import AttributePath, Walker, attributes_of, node_of
 from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, sequence_nr_of
 from lightning_memviz.capture.torch_private.tensors import is_view, without_overrides
+from lightning_memviz.frames import is_frameworks_module
 from lightning_memviz.model.events import Storages
 from lightning_memviz.model.growth import HeapSearch, Holder, Holding
 from lightning_memviz.model.labels import HOST

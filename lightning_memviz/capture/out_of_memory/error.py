@@ -1,8 +1,6 @@
 """What an out-of-memory exception, and the stack at the time, tell."""
 
-import linecache
 import re
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -12,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_memviz.capture.frames import is_frameworks, is_installed, is_model_code, package_of, variables
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.scan.walker import node_of
 from lightning_memviz.capture.torch_private.tensors import without_overrides
+from lightning_memviz.frames import is_frameworks, is_installed, is_model_code, package_of, running_frames, variables
 from lightning_memviz.model.failure import FailedAllocation
 from lightning_memviz.model.labels import HOST, STEP_METHODS
+from lightning_memviz.model.quoting import quote_line
 from lightning_memviz.model.units import parse_size
 
 _HOST_MESSAGES = ("can't allocate memory", "not enough memory", "std::bad_alloc")
@@ -74,11 +73,10 @@ def stack_of(exception: BaseException, cause: BaseException) -> Stack:
 
 def current_stack(training_thread: int) -> Stack:
     """On CUDA, backward has a thread of its own. The stack of the thread that waits for it comes first."""
-    stack = list(traceback.walk_stack(sys._getframe(1)))
+    frames = running_frames()
     if training_thread != threading.get_ident():
-        # No variable may hold our own frame: that cycle would keep the whole stack's tensors alive.
-        stack += traceback.walk_stack(sys._current_frames()[training_thread])
-    return [(frame, line) for frame, line in reversed(stack) if package_of(frame) != "lightning_memviz"]
+        frames += running_frames(training_thread)
+    return [(frame, frame.f_lineno) for frame in reversed(frames)]
 
 
 def failed_variables(exception: BaseException | None) -> list[Any]:
@@ -145,7 +143,7 @@ def _source(frames: Stack) -> str:
         if not is_frameworks(frame)
     ]
     for file, line in sorted(candidates, key=lambda candidate: is_installed(candidate.file)):
-        return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+        return f"{file}:{line}: {quote_line(file, line)}".removesuffix(": ")
     return ""
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from lightning_memviz.capture import counters
+from lightning_memviz.capture import counters, nvml
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.out_of_memory import error
 from lightning_memviz.capture.scan.scanner import TensorScanner
-from lightning_memviz.capture.torch_private.allocator import attach_out_of_memory_observer, take_snapshot
+from lightning_memviz.capture.torch_private.allocator import attach_out_of_memory_observer, memory_limit, take_snapshot
 from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
 from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.model.events import FailureState, ScannedMemory
@@ -32,6 +32,7 @@ def allocators_failure(index: int, size: int, limit: int, free: int) -> FailedAl
     """``limit`` is the most that torch may reserve."""
     device = f"cuda:{index}"
     reserved = counters.read_device(torch.device(device)).reserved or 0
+    limit = min(limit, memory_limit(index))
     return FailedAllocation(device, size, max(min(free, limit - reserved), 0), is_limited=limit - reserved < free)
 
 
@@ -46,7 +47,15 @@ def examine(
             storages = scanner.everything(results=error.local_values(stack))
         scanned = ScannedMemory(list(storages.get(failed.device, {}).values()), device.allocated)
     if failed.free is None and device.capacity is not None and device.used is not None:
-        failed = replace(failed, free=device.capacity - device.used)
+        free = device.capacity - device.used
+        if has_caching_allocator(failed.device):
+            room = allocators_failure(torch.device(failed.device).index, 0, device.capacity, free)
+            failed = replace(failed, free=room.free, is_limited=room.is_limited)
+        else:
+            failed = replace(failed, free=free)
+    if failed.device.startswith("cuda"):
+        neighbours = nvml.neighbour_bytes(torch.device(failed.device), device)
+        failed = replace(failed, neighbour_bytes=neighbours, hides_neighbours=neighbours is None)
     unused = None if device.reserved is None or device.allocated is None else device.reserved - device.allocated
     return FailureState(error.locate(failed, stack, scanner.layers), scanned, unused)
 

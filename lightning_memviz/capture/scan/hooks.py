@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_memviz.capture.frames import is_frameworks_module
 from lightning_memviz.capture.torch_private.modules import hooks_of
+from lightning_memviz.frames import is_frameworks_module
 
 
 def kept_by_hooks(module: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_memviz.capture.clock import now
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.layouts import layout
 from lightning_memviz.capture.torch_private.distributed import is_dtensor
 from lightning_memviz.capture.torch_private.dynamo import outside_dynamo
 from lightning_memviz.capture.torch_private.tensors import inner_tensors, is_fake
+from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.events import StorageFreed, Storages, StorageSlice
 from lightning_memviz.model.labels import COMMUNICATION, HOST, PADDING
 

@@ -90,7 +90,9 @@ class TensorScanner:
     def describe(self, setup: Setup) -> None:
         adapter, optimizers = self.adapter, list(self._optimizers())
         setup.model, setup.strategy, setup.torch_version = adapter.name, adapter.strategy_name(), str(torch.__version__)
-        setup.device, setup.precision = str(adapter.device), adapter.precision()
+        setup.precision = adapter.precision()
+        if setup.device != str(adapter.device):  # the model has moved since an earlier batch
+            setup.device, setup.capacity_bytes, setup.card = str(adapter.device), None, None
         views = {(each.layer, each.tensor): each for each in (*setup.kept_views, *self.kept_views.values())}
         setup.kept_views = sorted(views.values(), key=lambda each: -each.storage_bytes)[:_MAX_VIEWS]
         setup.capacity_bytes = setup.capacity_bytes or counters.capacity(adapter.device)

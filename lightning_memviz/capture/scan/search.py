@@ -6,7 +6,6 @@ import gc
 import itertools
 import sys
 import time
-import traceback
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,11 +13,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_memviz.capture.frames import is_frameworks, is_frameworks_module, is_installed, is_model_code, variables
 from lightning_memviz.capture.scan.reach import NO_PARENT, Reach
 from lightning_memviz.capture.scan.walker import attributes_of
 from lightning_memviz.capture.torch_private.autograd import function_of
 from lightning_memviz.capture.torch_private.modules import module_contents
+from lightning_memviz.frames import (
+    is_frameworks,
+    is_frameworks_module,
+    is_installed,
+    is_model_code,
+    running_frames,
+    variables,
+)
 from lightning_memviz.model.growth import Holder
 
 MAX_SECONDS = 3.0
@@ -96,7 +102,7 @@ class Search:
 
 def variables_in_use() -> set[str]:
     """The globals and enclosing variables that the user's functions refer to, but for the calls that are running."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = running_frames()
     scopes = {
         id(f.f_globals): f.f_globals for f in frames if not (is_installed(f.f_code.co_filename) or is_frameworks(f))
     }
@@ -180,9 +186,9 @@ def _variables(*, users: bool) -> Iterator[tuple[str, Any]]:
         ) == users:
             prefix = "" if name == "__main__" else f"{name}."
             yield from ((f"{prefix}{key}", value) for key, value in list(namespace.items()))
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in running_frames():
         is_users = not is_installed(frame.f_code.co_filename) and not is_frameworks(frame)
-        if is_users == users and not str(frame.f_globals.get("__name__")).startswith("lightning_memviz"):
+        if is_users == users:
             yield from variables(frame).items()
             if is_users:  # runpy and notebooks run code whose globals belong to no module
                 yield from list(frame.f_globals.items())

@@ -15,10 +15,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_memviz.capture.class_cache import cache_by_class
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.scan.containers import ContainerWalk, forget_containers, items_without_tensors
 from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, saved_by
 from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
+from lightning_memviz.guard import raise_if_from_a_signal
 
 MAX_SECONDS = 0.25
 _MIN_STEPS = 5000

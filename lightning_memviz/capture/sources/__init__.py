@@ -19,4 +19,4 @@ def source_for(adapter: TrainingAdapter, calls: CallTracer) -> EventSource:
         raise NotRecorded(f"the allocator of {device} reports no events")
     if rival := adapter.other_profiler():
         raise NotRecorded(f"{rival} was in use, and torch allows one profiler at a time")
-    return CpuProfiler(calls)
+    return CpuProfiler()

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from lightning_memviz.capture.clock import Clock
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import SUPPORTED
+from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
 
 

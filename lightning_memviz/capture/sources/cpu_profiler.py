@@ -1,54 +1,66 @@
 """The CPU's event source: a session of torch's profiler, which gives way to anyone else's."""
 
+import functools
 import os
 import threading
-from types import FrameType
+import weakref
+from typing import Any
 
 from typing_extensions import override
 
-from lightning_memviz.capture.calls import CallTracer
+from lightning_memviz import patching
 from lightning_memviz.capture.clock import Clock
 from lightning_memviz.capture.sources.base import EventSource, NotRecorded, private_api, require_few_enough
 from lightning_memviz.capture.torch_private.profiler import (
-    PREPARE_PROFILER,
+    OTHER_PROFILERS,
     cpp_log_level,
     hide_warning_of_stopping,
+    prepare_kineto,
     profiler_is_recording,
     python_profiler_is_recording,
     read_host_events,
+    release_kineto,
     scheduled_profiler_is_waiting,
     start_profiler,
+    stop_kinetos_thread,
     stop_profiler,
 )
 from lightning_memviz.model.events import DeviceEvents
 from lightning_memviz.model.labels import HOST
 
+_TAKEN_OVER = "another profiler was started in mid-batch"
+_starting = threading.Lock()
+_of_this_thread = threading.local()
+
 
 class CpuProfiler(EventSource):
+    """A session belongs to the thread that started it. torch crashes if that thread ends before the session does."""
+
     running: "CpuProfiler | None" = None
 
-    def __init__(self, calls: CallTracer | None = None) -> None:
-        if calls:
-            calls.follow(PREPARE_PROFILER, self._give_way)
+    def __init__(self) -> None:
         self.clock = Clock()
         self._thread = threading.get_ident()
         self._recorded = DeviceEvents()
         self._lost: NotRecorded | None = None
-        self._paused = False
+        self._paused = self._has_kineto = False
         self._log_level = cpp_log_level().value
+        self._patches: list[patching.Patch] = []
 
     @override
     def start(self) -> None:
-        with private_api():
-            if (
-                CpuProfiler.running
-                or profiler_is_recording()
-                or python_profiler_is_recording()
-                or scheduled_profiler_is_waiting()
-            ):
+        if threading.current_thread().daemon:
+            raise NotRecorded("training runs in a daemon thread, where torch's profiler would crash at exit")
+        with _starting, private_api():
+            if CpuProfiler.running or _is_another_in_use():
                 raise NotRecorded("another profiler was in use, and torch allows one at a time")
             CpuProfiler.running = self  # first, so that `stop` finds the session if Ctrl-C arrives now
+            _follow_forks()
             start_profiler()
+        self._has_kineto = True
+        self._patches = [patching.before(target, self._give_way) for target in OTHER_PROFILERS]
+        if not hasattr(_of_this_thread, "end"):
+            _of_this_thread.end = _ThreadEnd()
         # torch warns of frees of blocks that are older than the session, which the tensor scan covers. When the
         # session stops, it also warns that Kineto kept no copy of the events.
         if self._log_level == 1:
@@ -66,11 +78,14 @@ class CpuProfiler(EventSource):
     def stop(self) -> None:
         if CpuProfiler.running is not self:
             return
+        if threading.get_ident() != self._thread:
+            self._lost = NotRecorded("the thread that trains did not finish its batch")
+            return
+        while self._patches:
+            self._patches.pop().undo()
         try:
             with private_api():
-                if not profiler_is_recording() or python_profiler_is_recording():
-                    raise _taken_over()
-                result = stop_profiler()
+                result = self._end_session()
                 CpuProfiler.running = None
                 read_host_events(result, self._recorded)
         except NotRecorded as reason:
@@ -83,15 +98,6 @@ class CpuProfiler(EventSource):
         self.stop()
         self._raise_if_lost(0)
         return {HOST: self._recorded}
-
-    def _raise_if_lost(self, expected_events: int) -> None:
-        if self._lost:
-            raise type(self._lost)(str(self._lost))
-        require_few_enough(len(self._recorded.events) + expected_events)
-
-    def _give_way(self, frame: FrameType) -> None:
-        self.stop()
-        self._lost = _taken_over()
 
     def pause(self) -> None:
         if self._thread == threading.get_ident():
@@ -106,25 +112,63 @@ class CpuProfiler(EventSource):
             except NotRecorded as reason:
                 self._lost = type(reason)(str(reason))
 
+    def _end_session(self) -> Any:
+        if not profiler_is_recording():
+            raise NotRecorded(_TAKEN_OVER)
+        if self._has_kineto:
+            return stop_profiler()
+        # A profiler on another thread has taken Kineto's trace. Each of the two sessions needs one to end.
+        if not python_profiler_is_recording():
+            prepare_kineto()
+        result = stop_profiler()
+        if python_profiler_is_recording():
+            prepare_kineto()
+        return result
 
-def _taken_over() -> NotRecorded:
-    return NotRecorded("another profiler was started in mid-batch")
+    def _raise_if_lost(self, expected_events: int) -> None:
+        if self._lost:
+            raise type(self._lost)(str(self._lost))
+        require_few_enough(len(self._recorded.events) + expected_events)
+
+    def _give_way(self, *args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self.stop()
+        elif self._has_kineto:
+            self._has_kineto = False
+            release_kineto()
+        self._lost = NotRecorded(_TAKEN_OVER)
 
 
-_forking: list[CpuProfiler] = []
+def _is_another_in_use() -> bool:
+    return profiler_is_recording() or python_profiler_is_recording() or scheduled_profiler_is_waiting()
 
 
-def _before_fork() -> None:
+class _ThreadEnd:
+    """Python frees a thread's local data as the last thing that it does on that thread."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, _stop_session_of, threading.get_ident()).atexit = False
+
+
+def _stop_session_of(thread: int) -> None:
+    if CpuProfiler.running and thread == threading.get_ident():
+        CpuProfiler.running.pause()
+
+
+@functools.cache
+def _follow_forks() -> None:
     """A DataLoader worker would inherit the session, and record for as long as it lives."""
-    if session := CpuProfiler.running:
-        _forking.append(session)
-        session.pause()
+    paused: list[CpuProfiler] = []
 
+    def before_fork() -> None:
+        if session := CpuProfiler.running:
+            paused.append(session)
+            session.pause()
+        stop_kinetos_thread()
 
-def _after_fork() -> None:
-    while _forking:
-        _forking.pop().resume()
+    def after_fork() -> None:
+        while paused:
+            paused.pop().resume()
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_forking.clear)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=paused.clear)

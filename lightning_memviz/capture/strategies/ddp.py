@@ -1,6 +1,5 @@
 """DistributedDataParallel: a second copy of the gradients, in buckets. They live in C++, where no scan sees them."""
 
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,8 +33,10 @@ class DDP(Strategy):
     lightning_name = "DDPStrategy"
     _buckets: _Buckets
 
-    @cached_property
+    @property
     def _wrappers(self) -> list[DistributedDataParallel]:
+        if not self.layers.wrappers:
+            return []
         wrappers = (module for _, module in self.layers.modules if id(module) in self.layers.wrappers)
         return [module for module in wrappers if isinstance(module, DistributedDataParallel)]
 

@@ -35,6 +35,7 @@ class DeepSpeed(Strategy):
 
     @cached_property
     def _optimizers(self) -> list[Zero]:
+        """An engine is not deleted in mid-batch: its hooks keep it alive."""
         wrappers = (module for _, module in self.layers.modules if id(module) in self.layers.wrappers)
         return [Zero(module) for module in wrappers if is_engine(module)]
 

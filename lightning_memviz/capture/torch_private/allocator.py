@@ -46,6 +46,12 @@ def attach_out_of_memory_observer(observer: Callable[[int, int, int, int], None]
     C._cuda_attach_out_of_memory_observer(observer)
 
 
+def memory_limit(index: int) -> int:
+    """Returns the most that torch may reserve on that GPU. Before 2.6 it does not tell of a memory fraction."""
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(index)
+    return int(fraction * torch.cuda.get_device_properties(index).total_memory)
+
+
 def blas_workspace_sizes(device: torch.device) -> set[int]:
     """The sizes of the workspaces that cuBLAS and cuBLASLt keep. Older torch does not tell them."""
     if hasattr(C, "_cuda_getCublasWorkspaceSize"):

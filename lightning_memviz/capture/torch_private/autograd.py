@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_memviz.capture.class_cache import cache_by_class
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import C, Functions
 from lightning_memviz.capture.torch_private.tensors import without_overrides
+from lightning_memviz.guard import raise_if_from_a_signal
 
 # Newer torch frees a node by recursion once Python has seen it. A chain of about 50,000 then overflows the stack.
 MAX_VISITED_NODES = 20_000

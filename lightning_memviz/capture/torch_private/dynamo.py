@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lightning_memviz import patching
 from lightning_memviz.capture.torch_private import C, Functions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -45,12 +47,22 @@ def never_compiled(function: _Function) -> _Function:
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """For a function that Python calls while compiled code is running. Dynamo would compile it too."""
+    _skip(function.__code__)
+
+
+def _skip(code: types.CodeType) -> None:
     frames = C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         action = frames._FrameAction
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
     else:
-        frames.skip_code(function.__code__)
+        frames.skip_code(code)
+
+
+def hide_patches_from_dynamo() -> None:
+    """All patches share a few functions, which Dynamo would compile again for each target."""
+    for code in patching.relaying_code():
+        _skip(code)
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
-from lightning_memviz.capture.frames import variables
+from lightning_memviz.frames import variables
 
 _INDUCTORS_MODULES = "torch._inductor.runtime.compile_tasks."
 _FX_FILES = ("<eval_with_key>", "fx_generated_")

@@ -1,5 +1,6 @@
 """torch's profiler, for the CPU's allocations."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -9,10 +10,17 @@ from typing import Any
 
 import torch
 
-from lightning_memviz.capture.torch_private import C, Functions
+from lightning_memviz.capture.torch_private import C
 from lightning_memviz.model.events import DeviceEvents
+from lightning_memviz.patching import Target
 
-PREPARE_PROFILER = Functions(("torch.autograd.profiler",), ("_prepare_trace",))
+_GIVE_WAY = "give way to your own profiler"
+OTHER_PROFILERS = (
+    Target("torch.autograd.profiler", "_prepare_profiler", _GIVE_WAY),
+    Target("torch.autograd.profiler", "_enable_profiler", _GIVE_WAY),  # emit_itt and emit_nvtx prepare nothing
+    Target("torch.autograd.profiler_legacy", "_enable_profiler_legacy", _GIVE_WAY, is_optional=True),
+)
+_CONFIG_LOADER = "_ZN9libkineto12ConfigLoader"
 _NO_COPY_IN_KINETO = r"Failed to recover relationship between all profiler and kineto events: \d+ vs\. 0 "
 
 
@@ -23,23 +31,52 @@ def start_profiler() -> None:
     event, and on a GPU have CUPTI trace every CUDA call; prepared for nothing, it traces everything. So it is
     prepared for MTIA, where it finds nothing to do.
     """
-    api = C._profiler
-    config = api.ProfilerConfig(api.ProfilerState.KINETO, False, True, False, False, False, api._ExperimentalConfig())
-    scopes = {api.RecordScope.STATIC_RUNTIME_MODEL}  # one that training never enters: an empty set means all
     _ = C._autograd._disable_profiler  # never start what could not be stopped
+    prepare_kineto()
+    _enable()
+
+
+def prepare_kineto() -> None:
+    """Kineto has one trace for the whole process. Each session that stops ends it, and crashes if there is none."""
     quieten = "KINETO_LOG_LEVEL" not in os.environ  # read on first use; otherwise each session prints two lines
     if quieten:
         os.environ["KINETO_LOG_LEVEL"] = "6"
     try:
-        C._autograd._prepare_profiler(config, {api.ProfilerActivity.MTIA})
-        C._autograd._enable_profiler(config, {api.ProfilerActivity.CPU}, scopes)
+        C._autograd._prepare_profiler(_config(), {C._profiler.ProfilerActivity.MTIA})
     finally:
         if quieten:
             del os.environ["KINETO_LOG_LEVEL"]
 
 
+def release_kineto() -> None:
+    """Ends the trace that another thread's session began. That session goes on recording."""
+    _enable()
+    stop_profiler()
+
+
+def _enable() -> None:
+    scopes = {C._profiler.RecordScope.STATIC_RUNTIME_MODEL}  # one that training never enters: an empty set means all
+    C._autograd._enable_profiler(_config(), {C._profiler.ProfilerActivity.CPU}, scopes)
+
+
+def _config() -> Any:
+    api = C._profiler
+    return api.ProfilerConfig(api.ProfilerState.KINETO, False, True, False, False, False, api._ExperimentalConfig())
+
+
 def stop_profiler() -> Any:
     return C._autograd._disable_profiler()
+
+
+def stop_kinetos_thread() -> None:
+    """Kineto's first use starts a thread that polls for settings. A forked child would hang on it at exit."""
+    if "KINETO_USE_DAEMON" in os.environ:  # then the thread is the user's
+        return
+    library = ctypes.CDLL(C.__file__)
+    with contextlib.suppress(AttributeError):  # this build has no Kineto, or hides it
+        instance, stop_thread = library[f"{_CONFIG_LOADER}8instanceEv"], library[f"{_CONFIG_LOADER}10stopThreadEv"]
+        instance.restype = ctypes.c_void_p
+        stop_thread(ctypes.c_void_p(instance()))
 
 
 def hide_warning_of_stopping() -> None:

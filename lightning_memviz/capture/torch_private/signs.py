@@ -4,7 +4,6 @@ Neither is a hook, which compiled code and exporters would see. Neither leaves a
 """
 
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -13,12 +12,16 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from lightning_memviz import patching
 from lightning_memviz.capture.torch_private import C
 from lightning_memviz.capture.torch_private.autograd import OPTIMIZER_STEP, is_in_backward
 from lightning_memviz.capture.torch_private.dynamo import hide_from_dynamo, outside_dynamo
 from lightning_memviz.capture.torch_private.modules import MODULE_CALL
+from lightning_memviz.frames import running_frames
 
 _COMPILED_CALL = "_compiled_call_impl"
+MODULE_CALLS = patching.Target("torch.nn", f"Module.{_COMPILED_CALL}", "see each call of a model")
+BACKWARD_START = patching.Target("torch.autograd", "_tensor_or_tensors_to_tuple", "see where a backward begins")
 OnCall = Callable[[nn.Module, FrameType], Callable[..., Any] | None]
 
 
@@ -34,12 +37,11 @@ class ModuleCalls:
         self._tell = outside_dynamo(self._tell_if_outermost)
         hide_from_dynamo(ModuleCalls.__get__)
         hide_from_dynamo(is_dynamo_compiling)
-        setattr(nn.Module, _COMPILED_CALL, self)
+        self._patch = patching.replace(MODULE_CALLS, lambda original: self)
 
     def close(self) -> None:
         self._listener = lambda module, call: None  # it may lead to the model, and we are in a cycle
-        if vars(nn.Module)[_COMPILED_CALL] is self:
-            setattr(nn.Module, _COMPILED_CALL, None)
+        self._patch.undo()
 
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
         if module is None or is_dynamo_compiling():
@@ -98,32 +100,30 @@ def _is_recording_a_graph() -> bool:
     return bool(is_fx or C._get_tracing_state() or torch.compiler.is_compiling())
 
 
-def before_each_backward(listener: Callable[[], None]) -> None:
-    """For good. ``torch.autograd.grad`` does not count, and nor does a backward inside another."""
-    autograd: Any = torch.autograd
-    helper, backward = autograd._tensor_or_tensors_to_tuple, autograd.backward.__name__
+def before_each_backward(listener: Callable[[], None]) -> patching.Patch:
+    """``torch.autograd.grad`` does not count, and nor does a backward inside another."""
 
-    def tell(frame: FrameType) -> None:
-        if frame.f_code.co_name == backward and not is_in_backward():
+    @outside_dynamo
+    def tell(caller: FrameType) -> None:
+        if caller.f_code.co_name == "backward" and not is_in_backward():
             listener()
 
-    def call(*args: Any) -> Any:
-        if not is_dynamo_compiling():
-            outside(sys._getframe(1))
-        return helper(*args)
+    def make(helper: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                tell(sys._getframe(1))
+            return helper(*args, **kwargs)
 
-    outside = outside_dynamo(tell)
-    hide_from_dynamo(call)
-    autograd._tensor_or_tensors_to_tuple = call
+        hide_from_dynamo(call)
+        return call
+
+    return patching.replace(BACKWARD_START, make)
 
 
 def is_in_another_optimizer() -> bool:
     """In a hook of an optimizer's step: whether that was called by another's, as ZeroRedundancyOptimizer does."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    steps = [each for each in frames if each.f_code.co_name in OPTIMIZER_STEP.names]
-    return (
-        len(
-            {id(each.f_locals["args"][0]) for each in steps if each.f_globals.get("__name__") in OPTIMIZER_STEP.modules}
-        )
-        > 1
-    )
+    optimizers = set()
+    for frame in running_frames():
+        if frame.f_code.co_name in OPTIMIZER_STEP.names and frame.f_globals.get("__name__") in OPTIMIZER_STEP.modules:
+            optimizers.add(id(frame.f_locals["args"][0]))
+    return len(optimizers) > 1

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memviz.capture.interrupts import raise_if_from_a_signal
 from lightning_memviz.capture.torch_private import C
+from lightning_memviz.guard import raise_if_from_a_signal
 
 
 def without_overrides() -> AbstractContextManager[None]:

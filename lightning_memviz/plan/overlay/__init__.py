@@ -1,20 +1,18 @@
 """The script's private view of the file system. `overlay.h` says how it works."""
 
 import contextlib
-import os
 import shutil
 import stat
 import tempfile
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
-from lightning_memviz.plan.overlay import downloads
+from lightning_memviz.plan.overlay import downloads, journal
 from lightning_memviz.plan.preloading import Library
 
 LIBRARY = Library(Path(__file__).parent, flags=("-fvisibility=hidden",))
 SHARED_MEMORY = Path("/dev/shm")
-_MAX_LINKS = 10_000
+_PARTIAL = stat.S_ISVTX | 0o755  # the mode of a folder that the real one shows through
 
 
 class Overlay:
@@ -23,14 +21,19 @@ class Overlay:
     Args:
         scratch: A folder of the plan's own, with no link in its path.
         allowed: Folders that the script may really change.
+        hosts: Those that it may really reach: each a name, an address, either with a port, or a Unix socket's path.
     """
 
-    def __init__(self, scratch: Path, allowed: Sequence[Path]) -> None:
-        self._journal = scratch / "journal"
+    def __init__(self, scratch: Path, allowed: Sequence[Path], hosts: Sequence[str] = ()) -> None:
+        self._scratch = scratch
+        self.journal = journal.Journal(scratch / "journal")
+        for name in ("own", "own_datagrams", "names", "allowed"):  # `network.c` says what each is for
+            (scratch / "network" / name).mkdir(parents=True)
+        for host in hosts:
+            (scratch / "network" / "allowed" / host.replace("/", "|")).touch()
         self._direct = [scratch, *filter(Path.exists, allowed)]
         # A script may skip its download if the folder is there. So these are made in the view, and kept in the end.
         self._new = [each for each in allowed if not each.exists()]
-        self.temporary = scratch / "tmp"
         # By the real folder, the deepest first. Large downloads and shared memory stay on their own file systems.
         self._uppers: dict[Path, Path] = {}
         for real in sorted({*downloads.caches(), SHARED_MEMORY.resolve()}, reverse=True):
@@ -46,24 +49,26 @@ class Overlay:
 
     def environment(self) -> dict[str, str]:
         layers = [*((folder, "") for folder in (*self._direct, "/proc")), *self._uppers.items()]
-        lines = [str(self._journal), *(str(path).rstrip("/") for layer in layers for path in layer)]
-        return {"MEMVIZ_OVERLAY": "\n".join(lines), "TMPDIR": str(self.temporary)}
+        lines = [str(self.journal.file), *(str(path).rstrip("/") for layer in layers for path in layer)]
+        return {"MEMVIZ_OVERLAY": "\n".join(lines)}
 
     def changed(self) -> list[str]:
         """What the script meant to write or delete, but for caches. A folder stands for what is in it."""
-        copies = (path for path in map(Path, self._recorded(b"O")) if _mtime(self._upper(path)) != _mtime(path))
-        paths = dict.fromkeys([*map(Path, self._recorded(b"C")), *copies])
+        opened = map(Path, self.journal.entries(journal.OPENED))
+        copies = [path for path in opened if _mtime(self._upper(path)) != _mtime(path)]
+        paths = dict.fromkeys([*map(Path, self.journal.entries(journal.CHANGED)), *copies])
         caches = [*self._uppers][:-1] + downloads.caches() + list(Path.home().glob(".*/"))
         outermost = (path for path in paths if not any(parent in paths for parent in path.parents))
         caches = [each for each in caches if not Path.cwd().is_relative_to(each)]
-        return [str(path) for path in outermost if not any(map(path.is_relative_to, caches + self._new))]
+        wanted = [path for path in outermost if not any(map(path.is_relative_to, caches + self._new))]
+        return [str(path) for path in wanted if not self._is_temporary(path)]
 
     def refused(self) -> list[str]:
-        return self._recorded(b"R")
+        return self.journal.entries(journal.REFUSED_WRITE)
 
     def keep_results(self) -> None:
         """Real downloads, and the allowed folders that were new."""
-        downloads.keep(self._uppers, self.temporary.parent)
+        downloads.keep(self._uppers, self._scratch)
         for folder in self._new:
             if self._upper(folder).is_dir():
                 shutil.copytree(
@@ -76,27 +81,25 @@ class Overlay:
 
     def start_afresh(self) -> None:
         self.keep_results()
-        self._journal.unlink(missing_ok=True)
-        for folder in (self.temporary, *self._uppers.values()):
+        self.journal.file.unlink(missing_ok=True)
+        for folder in self._uppers.values():
             shutil.rmtree(folder, ignore_errors=True)
         self._make_folders()
 
     def _make_folders(self) -> None:
-        self.temporary.mkdir(exist_ok=True)
-        with contextlib.suppress(KeyError, OSError):  # on clusters, people put their data there
-            for entry in islice(Path(os.environ["TMPDIR"]).resolve().iterdir(), _MAX_LINKS):
-                if entry != self.temporary.parent:
-                    (self.temporary / entry.name).symlink_to(entry)
+        """The folder around the plan's own is among them, so that a listing of it goes through the view."""
         for upper in self._uppers.values():
-            upper.mkdir(stat.S_ISVTX | 0o755, parents=True, exist_ok=True)
+            upper.mkdir(_PARTIAL, parents=True, exist_ok=True)
+        for folder in reversed(self._scratch.parents):
+            self._upper(folder).mkdir(_PARTIAL, exist_ok=True)
+
+    def _is_temporary(self, path: Path) -> bool:
+        """Whether the script made it in the folder for temporary files, as compilers and multiprocessing do."""
+        return path.parent in (self._scratch.parent, Path("/tmp")) and path.parent != Path.cwd() and not path.exists()
 
     def _upper(self, path: Path) -> Path:
         real = next(filter(path.is_relative_to, self._uppers))
         return self._uppers[real] / path.relative_to(real)
-
-    def _recorded(self, kind: bytes) -> list[str]:
-        entries = self._journal.read_bytes().split(b"\0") if self._journal.exists() else []
-        return list(dict.fromkeys(os.fsdecode(entry[1:]) for entry in entries if entry.startswith(kind)))
 
 
 def _mtime(file: Path) -> int | None:

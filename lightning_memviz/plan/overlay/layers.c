@@ -33,6 +33,12 @@ static int layer_of(const char *view) {
     return -1;
 }
 
+/* It is empty in a process that has this library and is in no plan. */
+const char *plans_folder(void) {
+    read_settings();
+    return layer_count ? layers[0].real : "";
+}
+
 int is_direct(const char *view) { return layer_of(view) < 0; }
 
 /* Whether it is written directly, and is not in the plan's own folder, which comes first. */
@@ -64,8 +70,9 @@ const char *strip_upper(char *path) {
     return path;
 }
 
-/* Whether it is the parent of an upper folder. The script is not shown that. */
+/* Whether it is the plan's folder, or the parent of an upper folder. The script is not shown those. */
 int holds_a_layer(const char *path) {
+    if (!strcmp(path, plans_folder())) return 1;
     for (int at = 0; at < layer_count; at++) {
         const char *rest = below(layers[at].upper, path);
         if (rest && *rest && !strchr(rest + 1, '/')) return 1;
@@ -73,7 +80,7 @@ int holds_a_layer(const char *path) {
     return 0;
 }
 
-/* Tells the plan of a change (C), a copy that may be changed (O) or a refusal (R). */
+/* Tells the plan what has happened. `journal.py` has the kinds. */
 void record(char kind, const char *view) {
     char entry[PATH_MAX + 1];
     int journal = raw_open(settings, O_WRONLY | O_APPEND | O_CREAT, 0600);

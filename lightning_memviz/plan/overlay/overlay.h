@@ -61,6 +61,7 @@ struct place {
 };
 
 /* layers.c */
+const char *plans_folder(void);
 int upper_path(const char *view, char *upper);
 const char *strip_upper(char *path);
 int is_direct(const char *view);
@@ -82,6 +83,9 @@ int prepare_new(int folder, const char *path, struct place *place);
 int remove_entry(int folder, const char *path, int flags);
 int rename_entry(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);
 int link_entry(int from_folder, const char *from, int to_folder, const char *to, int flags);
+
+/* programs.c */
+const char *scripts_line(void);
 
 /* open.c, large_files.c */
 long open_in_view(int folder, const char *path, int flags, mode_t mode);

@@ -86,31 +86,3 @@ EXPORT(getcwd, (char *buffer, size_t size)) {
     return (long)strcpy(buffer ? buffer : malloc(size ? size : strlen(path) + 1), path);
 }
 ALIAS(__getcwd_chk, getcwd)
-
-/* ---- Programs and libraries that the script has made */
-
-/* A real one keeps the path that it was given, since a program may go by its own name. */
-static const char *program_at(const char *path, struct place *place) {
-    if (!path || !strchr(path, '/') || find(AT_FDCWD, path, 1, place) || place->where == DIRECT) return path;
-    return place->where != LOWER || raw_at(faccessat, path, F_OK) ? place->actual : path;
-}
-
-#define RUNS(name) \
-    EXPORT(name, (const char *path, long a, long b)) { \
-        struct place place; \
-        return CALL_NEXT(name, program_at(path, &place), a, b); \
-    }
-#define SPAWNS(name) \
-    EXPORT(name, (pid_t *child, const char *path, long a, long b, long c, long d)) { \
-        struct place place; \
-        return CALL_NEXT(name, child, program_at(path, &place), a, b, c, d); \
-    }
-RUNS(execve) RUNS(execv) RUNS(execvp) RUNS(execvpe) SPAWNS(posix_spawn) SPAWNS(posix_spawnp)
-
-/* The loader searches the folders that its caller names. So this must end in a jump, and leave no frame of its own. */
-EXPORT(dlopen, (const char *path, int flags)) {
-    static __thread struct place *place;
-    if (!place) place = malloc(sizeof *place);
-    const char *program = path && strchr(path, '$') ? path : program_at(path, place);
-    return CALL_NEXT(dlopen, program, flags);
-}

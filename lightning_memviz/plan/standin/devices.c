@@ -20,6 +20,8 @@ __attribute__((constructor)) void read_settings(void) {
         .capability = number("STANDIN_CAPABILITY", 90),
         .multiprocessors = number("STANDIN_MULTIPROCESSORS", 132),
         .bytes = number("STANDIN_BYTES", 81559 * MIB),
+        .neighbour_bytes = number("STANDIN_NEIGHBOUR_BYTES", 0),
+        .is_in_a_container = number("STANDIN_IS_IN_A_CONTAINER", 0),
         .is_plan = number("STANDIN_IS_PLAN", 0),
         .stretches = number("STANDIN_STRETCHES", 0),
     };
@@ -92,6 +94,7 @@ static int describe(char *properties, int device, struct layout at) {
         .grid_limits = {INT32_MAX, 65535, 65535}, .major = attribute_of_device(MAJOR), .minor = attribute_of_device(MINOR),
     };
     snprintf(first.name, sizeof first.name, "%s", settings.name);
+    first.uuid[15] = device;
     memset(properties, 0, at.size);
     memcpy(properties, &first, sizeof first);
     *(int *)(properties + at.multiprocessors) = settings.multiprocessors;

@@ -50,7 +50,7 @@ int take_memory(int device, size_t size) {
     pthread_mutex_lock(&lock);
     has_context[device] = 1;
     size_t wanted = used[device] + size;
-    int fits = allowance + wanted <= settings.bytes;
+    int fits = settings.neighbour_bytes + allowance + wanted <= settings.bytes;
     if (settings.stretches) fits |= (was_refused && !has_a_fallback) || wanted <= most_used[device];
     if (fits) used[device] = wanted;
     else was_refused = 1;
@@ -58,6 +58,7 @@ int take_memory(int device, size_t size) {
     pthread_mutex_unlock(&lock);
     return fits;
 }
+size_t held_by_this_process(int device) { return allowance + used[device]; }
 void give_back_memory(int device, size_t size) {
     pthread_mutex_lock(&lock);
     used[device] -= size;
@@ -101,7 +102,7 @@ int cudaFree(void *start) {
     return 0;
 }
 int cudaMemGetInfo(size_t *free_bytes, size_t *total) {
-    size_t taken = allowance + used[current_device];
+    size_t taken = held_by_this_process(current_device) + settings.neighbour_bytes;
     has_context[current_device] = 1;
     *total = settings.bytes;
     *free_bytes = taken < settings.bytes ? settings.bytes - taken : 0;

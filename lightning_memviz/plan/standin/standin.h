@@ -34,6 +34,8 @@ struct settings {
     const char *heartbeat; /* a file that is touched once a second while kernels are launched, or null */
     int devices, capability, multiprocessors;
     size_t bytes;
+    size_t neighbour_bytes; /* that another process holds on each device */
+    int is_in_a_container;  /* NVML then knows each process by another id */
     int is_plan;   /* device memory is never written, and only the process that claimed the device may use it */
     int stretches; /* an allocation that fails even after torch has emptied its cache is granted all the same */
 };
@@ -45,6 +47,7 @@ INTERNAL void read_settings(void);
 INTERNAL int fail(int error);
 INTERNAL void *reserve_addresses(size_t size, int is_writable);
 INTERNAL int take_memory(int device, size_t size);
+INTERNAL size_t held_by_this_process(int device);
 INTERNAL void give_back_memory(int device, size_t size);
 INTERNAL void copy_if_small(void *to, const void *from, size_t size);
 INTERNAL int launch_kernel(void);

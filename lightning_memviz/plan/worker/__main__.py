@@ -8,11 +8,13 @@ import runpy
 import sys
 from pathlib import Path
 
+from lightning_memviz.plan.network import clients
 from lightning_memviz.plan.protocol import HEARTBEAT_FILE, STACK_FILE, Request, stack_signal
 from lightning_memviz.plan.worker import device, server, trackers
 
 
 def main(shared: Path, answers: int) -> None:
+    clients.let_reads_through()
     trackers.disable(shared)  # before anything can import one
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an early `is_available` would leave no fork a device
     gc.disable()  # collections would take a sixth of the time of the imports
@@ -22,9 +24,9 @@ def main(shared: Path, answers: int) -> None:
 
     from lightning_memviz.plan.worker import saving
 
-    saving.avoid_direct_system_calls()  # before Lightning imports Hugging Face's libraries
+    saving.avoid_direct_system_calls(shared)  # before Lightning imports Hugging Face's libraries
 
-    from lightning_memviz.plan.worker import deepspeed, loggers, trainer, transformers, uploads
+    from lightning_memviz.plan.worker import deepspeed, loggers, trainer, transformers
     from lightning_memviz.plan.worker.attachment import PlanAttachment
     from lightning_memviz.plan.worker.changes import arguments
     from lightning_memviz.plan.worker.ending import Ending
@@ -35,7 +37,7 @@ def main(shared: Path, answers: int) -> None:
     scratch = server.fork_for_each_run(answers)
     request = Request.load(scratch)
     device.claim()
-    ending = Ending(scratch, request, uploads.drop())
+    ending = Ending(scratch, request)
     emulation.initialize_without_values()
     collectives.connect_to_nobody(ending.set_world_size)
     launchers.be_rank_zero(request.gpus)

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from lightning_memviz.capture.frames import is_installed, is_model_code, package_of
+from lightning_memviz.frames import is_installed, is_model_code, package_of
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.plan import ValueRead
 from lightning_memviz.plan.protocol import CAPTURE_FILE, Request, Result
@@ -33,8 +33,8 @@ _FROM_A_LIBRARY = re.compile(
 
 
 class Ending:
-    def __init__(self, scratch: Path, request: Request, uploads: list[str]) -> None:
-        self._scratch, self._uploads = scratch, uploads
+    def __init__(self, scratch: Path, request: Request) -> None:
+        self._scratch = scratch
         self.request = request
         self.result = Result("planned")
         self.result.notes.lacks_kernels = not device.choose_kernels(
@@ -122,7 +122,6 @@ class Ending:
             result.has_allocator_settings = self.capture.setup.expandable_segments or counter("max_split_size") > 0
             self._cudnn.describe(result.notes, self.kernels.operators)
             result.notes.reads = list(_reads(self.kernels))
-            result.notes.hosts = list(dict.fromkeys(self._uploads))
             (self._scratch / CAPTURE_FILE).write_bytes(codec.encode(self.capture))
         result.save(self._scratch)
         for stream in (sys.stdout, sys.stderr):
@@ -152,6 +151,7 @@ def _fault_of_the_emulation(error: BaseException) -> str | None:
             ".options",
             ".profiler",
             ".saving",
+            ".patching",
         )
     )
     is_ours = package_of(frame) == "lightning_memviz" and not passes_on

@@ -6,7 +6,7 @@ import linecache
 import sys
 import traceback
 
-from lightning_memviz.capture.frames import is_model_code
+from lightning_memviz.frames import is_model_code
 
 
 def fit_follows() -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_memviz.model.units import MIB
-from lightning_memviz.plan.worker import uploads
+from lightning_memviz.plan.network import clients
 from lightning_memviz.plan.worker.ending import Ending
 
 SECONDS = 10.0  # for all their hooks
@@ -65,7 +65,7 @@ class LaterEpochs:
         """Such a hook often fails for lack of the batches' results. That does not end the plan."""
         for owner in _owners(self._trainer, _END):
             try:
-                with uploads.cut_off():  # this is where scripts publish their weights
+                with clients.cut_off():  # this is where scripts publish their weights
                     self._call(owner, _END)
             except Exception:
                 if self._ending.has_run_out:

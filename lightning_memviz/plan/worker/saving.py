@@ -50,7 +50,7 @@ def list_torchs_downloads(scratch: Path) -> None:
     torch.hub.download_url_to_file = call
 
 
-def avoid_direct_system_calls() -> None:
+def avoid_direct_system_calls(scratch: Path) -> None:
     """Rust's temporary files do not go through the C library, so Landlock would refuse these two common writers."""
     os.environ["HF_HUB_DISABLE_XET"] = "1"
 
@@ -58,7 +58,7 @@ def avoid_direct_system_calls() -> None:
         write = module.serialize_file
 
         def call(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 write(tensors, draft := os.path.join(folder, "draft"), *args, **kwargs)
                 shutil.move(draft, filename)
 

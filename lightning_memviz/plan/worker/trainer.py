@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_memviz.attach.process import LIGHTNING_PACKAGES
+from lightning_memviz.attach.lightning import LIGHTNING_PACKAGES
 from lightning_memviz.lightning_adapter import class_names
 from lightning_memviz.plan.worker.data.largest import MAX_KEPT
 from lightning_memviz.plan.worker.data.read_ahead import ReadAhead

@@ -8,6 +8,12 @@ from lightning_memviz.model.failure import FailedAllocation, Failure, HeldSummar
 from lightning_memviz.model.units import format_size, layer_label
 from lightning_memviz.report.sentences.savings import against_fragmentation
 
+UNKNOWN_NEIGHBOURS = "It is unknown whether other processes hold a part of this GPU: a container can hide them."
+
+
+def about_neighbours(size: int) -> str:
+    return f"Other processes held {format_size(size)} of this GPU. nvidia-smi lists them."
+
 
 def first_line(failure: Failure) -> str:
     return next(post_mortem(failure))
@@ -26,6 +32,10 @@ def post_mortem(failure: Failure) -> Iterator[str]:
         return
     failed = failure.allocation
     yield what_failed(failed)
+    if failed.neighbour_bytes:
+        yield about_neighbours(failed.neighbour_bytes)
+    if failed.hides_neighbours:
+        yield UNKNOWN_NEIGHBOURS
     if failed.is_a_retry:
         yield (
             "It came in the except block of an earlier one, whose traceback still holds that attempt's tensors: "
@@ -51,7 +61,7 @@ def post_mortem(failure: Failure) -> Iterator[str]:
         size = "" if at.batch_size is None else f", batch size {at.batch_size}"
         yield f"The last trace ({at.stage} step {at.step}{size}) peaked at {format_size(last.size)}."
     if failure.idle:
-        yield _fragmentation(failure.idle)
+        yield _fragmentation(failure.idle, is_limited=failed.is_limited)
 
 
 def held_in_all(held: HeldSummary) -> str:
@@ -80,8 +90,9 @@ def _listed(sizes: Iterable[tuple[str, int]]) -> str:
     return ", ".join(f"{name} {format_size(size)}" for name, size in sizes)
 
 
-def _fragmentation(idle: IdleMemory) -> str:
-    room = f"{format_size(idle.unused)} was reserved but unused, and {format_size(idle.free)} was free on the device"
+def _fragmentation(idle: IdleMemory, *, is_limited: bool) -> str:
+    free = "was left under the job's memory fraction" if is_limited else "was free on the device"
+    room = f"{format_size(idle.unused)} was reserved but unused, and {format_size(idle.free)} {free}"
     if not idle.is_to_blame:
         return f"Fragmentation is not to blame: only {room}."
     cure = against_fragmentation(expandable_segments=idle.expandable_segments)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.labels import TRAIN
-from lightning_memviz.model.plan import DataScan, Plan, PlanNotes
+from lightning_memviz.model.plan import Blocked, DataScan, Plan, PlanNotes
 from lightning_memviz.model.units import format_names, format_size
 from lightning_memviz.report.sentences.failure import what_failed
 
@@ -71,6 +71,11 @@ def _about_the_allowance(plan: Plan) -> str:
     size = format_size(plan.allowance_bytes)
     if allowance and allowance.source == "real run":
         return f"It leaves {size} for what is outside torch, as measured in the run that --like names."
+    if allowance and allowance.source == "shared GPU":
+        return (
+            f"It leaves {format_size(allowance.low)} to {format_size(allowance.high)} for what is outside torch. "
+            "The high figure is from the run that --like names, where it may include other processes on that GPU."
+        )
     if allowance and allowance.source == "estimate":
         nccl = f" and {noted.communicators} NCCL communicator{'s' * (noted.communicators > 1)}"
         return (
@@ -145,10 +150,35 @@ def _about_the_emulation(noted: PlanNotes) -> Iterator[str]:
     if noted.reads:
         lines = (f"{read.line}: {_READS[read.got]}" for read in noted.reads)
         yield "\n".join(["These lines read a value back from the device. A branch or a size may depend on it:", *lines])
-    if discarded := [*noted.files, *(f"a request to {host}" for host in noted.hosts)]:
-        yield f"What the script saved or sent was discarded: {format_names(discarded)}."
+    if noted.files:
+        yield f"What the script saved was discarded: {format_names(noted.files)}."
+    yield from about_the_outside(noted.blocked)
     if noted.refused:
         yield refusal(noted.refused)
+
+
+_BLOCKED = {
+    "connection": "A plan refused the connection to {}. --allow-host HOST lets the script really reach a host.",
+    "upload": "A plan dropped the request that would have changed {}, and gave an empty answer. "
+    "--allow-host HOST lets the script really reach a host.",
+    "confined": "A plan gave no network to {}, and let it change no file, since it does not use the C library.",
+    "not started": "A plan did not start {}. It does not use the C library, and this kernel has no Landlock to stop "
+    "its writes.",
+}
+
+
+def about_the_outside(blocked: list[Blocked]) -> list[str]:
+    sentences = []
+    for kind, sentence in _BLOCKED.items():
+        if names := [_name_and_line(each) for each in blocked if each.kind == kind]:
+            sentences.append(sentence.format(format_names(names)))
+    return sentences
+
+
+def _name_and_line(blocked: Blocked) -> str:
+    port = f" (port {blocked.port})" if blocked.port else ""
+    line = f" at {blocked.line}" if blocked.line else ""
+    return f"{blocked.name}{port}{line}"
 
 
 def refusal(writes: list[str]) -> str:

@@ -50,7 +50,7 @@ def sentences(details: object) -> list[str]:
             return [*cause_and_advice(remedy), f"That would save {_of_the_peak(saved.size, saved.peak)}."]
         case Fragmentation(reserved, needed, gap, _, streams) if streams:
             return [
-                f"torch keeps {format_size(reserved)} reserved, for a peak of {format_size(needed)}.",
+                f"torch reserved up to {format_size(reserved)}, for a peak of {format_size(needed)}.",
                 f"The job has used {streams} CUDA streams, and torch keeps the freed blocks of each stream apart.",
                 "Make each stream once and use it again, in place of a new one for each epoch or batch.",
             ]
@@ -69,7 +69,7 @@ def sentences(details: object) -> list[str]:
             ]
         case Fragmentation(reserved, needed, gap):
             return [
-                f"torch keeps {format_size(reserved)} reserved, "
+                f"torch reserved up to {format_size(reserved)}, "
                 f"but the highest measured peak is {format_size(needed)}.",
                 f"{format_size(gap)} ({format_share(gap, reserved)}) are free blocks that did not fit later requests.",
                 against_fragmentation(expandable_segments=details.expandable_segments),

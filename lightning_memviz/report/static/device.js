@@ -4,7 +4,7 @@ function drawDevice(view) {
   byId("device-section").hidden = !panel;
   if (!panel) return;
   const accent = themed("accent");
-  const colours = { allocated: accent, reserved: accent, unused: blend(accent, themed("card"), 0.55), "outside torch": themed("layer"), free: themed("line") };
+  const colours = { allocated: accent, reserved: accent, unused: blend(accent, themed("card"), 0.55), "outside torch": themed("layer"), "other processes": blend(themed("layer"), themed("card"), 0.45), free: themed("line") };
   const parts = panel.parts.map(([name, bytes, meaning]) => ({ name, bytes, meaning, colour: colours[name] }));
   const used = sum(parts.map((part) => part.bytes)), whole = Math.max(used, panel.capacity ?? 0);
   byId("device-sum").textContent = panel.sentence.map((each) => (typeof each === "number" ? size(each) : each)).join("");

@@ -46,6 +46,7 @@ class LeakWatcher:
     ) -> None:
         self._capture, self._batches, self._on_new = capture, batches, on_new
         self._shapes, self.epochs = shapes, 0
+        self.is_off = False  # then nothing is scanned
         self._sampler, self._evidence = Sampler(), Evidence()
         self._scan_schedule = ScanSchedule()
         self._search_schedule = SearchSchedule(self._evidence.searches, is_first_graph_alive)
@@ -62,6 +63,8 @@ class LeakWatcher:
         return stage
 
     def before_batch(self, adapter: TrainingAdapter, stage: str, batch: Any) -> None:
+        if self.is_off:
+            return
         if not self._scans:
             self._scan(adapter, batch)
         if stage not in self._epoch_starts:
@@ -69,6 +72,8 @@ class LeakWatcher:
 
     def after_batch(self, adapter: TrainingAdapter, stage: str, batch_idx: int | None, in_flight: Any) -> bool:
         """``in_flight`` is the batch and the step's results. Tells whether there may be something new to act on."""
+        if self.is_off:
+            return False
         count = self._batches[stage]
         if not count % SCAN_EVERY and self._scan_schedule.is_due_after(count, partial(self._seems_to_grow, adapter)):
             self._scan(adapter, in_flight)
@@ -98,7 +103,7 @@ class LeakWatcher:
             self._update(adapter)
 
     def at_the_end(self, adapter: TrainingAdapter) -> None:
-        if self._scans:
+        if self._scans and not self.is_off:
             self._evidence.awaited.clear()
             if self._is_stale:
                 self._scan(adapter)

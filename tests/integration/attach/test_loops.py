@@ -7,13 +7,12 @@ import pytest
 from helpers.plans import SCRIPTS
 from helpers.profiles import findings, held
 
+from integration.test_same_job import under_run
 from lightning_memviz import load
-from lightning_memviz.attach import settings
 
 LOOPS = SCRIPTS / "loops.py"
 ROWS, WIDTH, HIDDEN = 512, 64, 1024
 WEIGHTS = 4 * (2 * WIDTH * HIDDEN + WIDTH + HIDDEN)
-OPTIONS = {"trace_steps": 3, "trace_every_n_steps": None, "log_every_n_steps": None, "verbose": False}
 ATTACHED = """
 import runpy, sys
 from lightning_memviz.attach.process import attach_as_asked
@@ -28,8 +27,7 @@ def run(python, tmp_path_factory):
     @functools.cache
     def run(name, succeeds=True):
         folder = tmp_path_factory.mktemp(name)
-        env = settings.environment({**OPTIONS, "dirpath": str(folder / "out")}, folder / "notes", None)
-        del env["PYTHONPATH"]
+        env = under_run(str(folder / "out"), verbose=False)
         done = python("-c", ATTACHED, LOOPS, name, env=env, cwd=folder, succeeds=succeeds)
         assert [each.name for each in folder.glob("out*")] == ["out"]
         return load(folder / "out"), done
@@ -116,7 +114,6 @@ from helpers.training import *
 (model := Lit()).net(torch.ones(32))
 trainer().fit(model, data())
 """)
-    env = settings.environment({**OPTIONS, "dirpath": "out"}, tmp_path / "notes", None)
-    del env["PYTHONPATH"]
+    env = under_run("out")
     python("-c", ATTACHED, "job.py", env=env)
     assert positions(load("out"))[:3] == training(0, 1, 2) and not Path("out-1").exists()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def run(*arguments, status=0, paths=(), **options):
 
 def test_a_script_gets_its_report():
     done = run("--trace-steps", 1, "--trace-every-n-steps", 4, LOOPS, "plain")
-    assert "lightning_memviz: peak" in done.stdout and not done.stderr
+    assert "lightning_memviz: peak" in done.stderr and "lightning_memviz" not in done.stdout
     assert list(load("memviz").batches.step) == [0, 4] and Path("memviz/report.html").exists()
 
 
@@ -53,7 +54,7 @@ trainer(*[MemoryVizCallback() for _ in sys.argv[2:]], strategy=sys.argv[1], devi
 def test_the_ranks_make_one_report(command):
     Path("job.py").write_text(LIGHTNING)
     done = run("-o", "out", *command)
-    assert done.stdout.count("lightning_memviz: peak") == 1 and "lightning-memviz:" not in done.stderr
+    assert done.stderr.count("lightning_memviz: peak") == 1 and "lightning-memviz:" not in done.stderr
     assert load("out").batches.query("stage == 'train'").groupby("rank").step.apply(list).tolist() == [[0, 1, 2]] * 2
     assert [each.name for each in Path().glob("out*")] == ["out"] and "more than one" not in done.stderr
 
@@ -112,7 +113,7 @@ def test_trace_gets_a_step_from_the_callback(cli):
     steps = list(fit(Waiting(), data(batches=300)).profile.batches.query("stage == 'train'").step)
     assert steps[:3] == [0, 1, 2] and len(steps) == 4 and 8 < steps[3] < 100
     assert f"The latest trace is of train step {steps[3]}," in printed[0] and "lightning_memviz: peak" in printed[0]
-    assert not list(Path("memviz").glob(".memviz-[ar][ne]*"))
+    assert not list(Path("memviz").glob(".memviz-trace/*"))
 
 
 @pytest.mark.slow
@@ -145,5 +146,19 @@ with MemoryProfiler(net := mlp(32, 8), dirpath="out", verbose=False) as profiler
 def test_trace_gives_up_if_no_job_answers(cli, monkeypatch):
     monkeypatch.setattr("lightning_memviz.cli.trace.SILENT_SECONDS", 0.5)
     fit()
-    assert "no job answers" in cli("trace", "memviz", status=2) and not Path("memviz/.memviz-request").exists()
+    assert "no job answers" in cli("trace", "memviz", status=2) and not os.listdir("memviz/.memviz-trace")
     assert "no such folder" in cli("trace", "missing", status=2)
+
+
+@pytest.mark.slow
+def test_two_callers_at_once_both_get_the_answer():
+    class Waiting(Lit):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 8:
+                callers.extend(subprocess.Popen([sys.executable, "-m", "lightning_memviz", "trace", "."]) for _ in "ab")
+            time.sleep(0.05)
+            self.trainer.should_stop = bool(callers) and all(each.poll() is not None for each in callers)
+
+    callers = []
+    fit(Waiting(), data(batches=600))
+    assert [each.wait() for each in callers] == [0, 0]

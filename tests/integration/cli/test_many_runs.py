@@ -49,7 +49,7 @@ def test_only_the_chosen_stages_are_measured(stages, traced, capsys):
     for _ in range(2):
         trainer(callback).predict(model, data())
     assert set(callback.profile.batches.stage) == traced and os.listdir() == ["memviz"]
-    assert capsys.readouterr().out.count("lightning_memviz: peak") == 1
+    assert capsys.readouterr().err.count("lightning_memviz: peak") == 1
 
 
 @pytest.mark.parametrize(("stages", "error"), [("training", ValueError), ([], ValueError), (3, TypeError)])

@@ -28,7 +28,7 @@ def test_launcher_gives_the_parent_every_rank(python, strategy, tmp_path):
     folder = tmp_path / "logs/lightning_logs/version_0/memviz"
     assert result() == {"dirpath": str(folder), "ranks": [0, 1]}
     assert set(pd.read_csv(folder / "batches.csv")["rank"]) == {0, 1}
-    assert done.stdout.count("lightning_memviz: peak") == 1
+    assert done.stderr.count("lightning_memviz: peak") == 1
 
 
 @pytest.mark.parametrize(("rank", "strategy"), [(0, "ddp"), (1, "ddp"), (1, "ddp_spawn")])

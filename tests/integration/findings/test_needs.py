@@ -248,7 +248,7 @@ def test_a_finding_that_comes_after_the_first_summary_is_printed(capsys):
             return self.loss(batch) + torch.ones(2**24 * (batch_idx < 3)).sum()
 
     fit(Gathering(), data(batches=20), viz={"verbose": True})
-    assert "lightning_memviz: pile_up: Gathering.seen gains 1.0 MiB" in capsys.readouterr().out
+    assert "lightning_memviz: pile_up: Gathering.seen gains 1.0 MiB" in capsys.readouterr().err
 
 
 class Healthy(Lit):

@@ -165,7 +165,7 @@ def test_names_stay_text_in_csv_and_terminal(capsys):
     assert stored >= {f"net.{name}".replace("\n", "\\n").replace("\x1b", "\\x1b") for name in HOSTILE_NAMES}
     assert not any(b"\x1b" in file.read_bytes() for file in Path(callback.dirpath).glob("*.csv"))
     assert set(callback.profile.layers.layer) >= {f"net.{name}" for name in HOSTILE_NAMES}
-    text = capsys.readouterr().out + Path(callback.dirpath, "memory.log").read_text(encoding="utf-8")
+    text = capsys.readouterr().err + Path(callback.dirpath, "memory.log").read_text(encoding="utf-8")
     assert "\x1b" not in text and "\\x1b[31m" in text
 
 

@@ -23,12 +23,6 @@ needs_landlock = pytest.mark.skipif(sys.platform != "linux" or landlock.version(
 either_way = pytest.mark.parametrize("guarded", [True, False], ids=["landlock", "library_alone"])
 
 
-@pytest.fixture
-def view():
-    with workspace([]) as shared:
-        yield shared
-
-
 def disk_use(view):
     return sum(each.lstat().st_blocks * 512 for each in view.scratch.rglob("*"))
 
@@ -153,20 +147,20 @@ def test_a_write_that_would_copy_gigabytes_is_refused(view):
 
 
 @needs_landlock
-def test_the_kernel_refuses_what_gets_around_the_library():
+def test_the_kernel_refuses_what_gets_around_the_library(static_program):
     for folder in ("allowed", "other"):
         Path(folder).mkdir()
         Path(folder, "file").write_text("real")
     before = snapshot("other")
     script = """
     import os, subprocess, sys
-    for command in ("echo new > file", "truncate -s 1 file", "mv file moved", "mkdir made", "rm -f file moved"):
-        print(bool(subprocess.run(command, shell=True, cwd=sys.argv[1], env={"PATH": os.defpath}).returncode))
+    for action in ("write", "truncate", "rename", "mkdir", "remove"):
+        print(bool(subprocess.run([sys.argv[2], action], cwd=sys.argv[1]).returncode))
     os.rename("other/file", f"allowed/from {sys.argv[1]}") if sys.argv[1] == "allowed" else None
     """
     with workspace([Path("allowed").resolve()]) as view:
-        assert run_in(view, script, "other").split() == ["True"] * 5
-        assert run_in(view, script, "allowed").split() == ["False"] * 5
+        assert run_in(view, script, "other", static_program).split() == ["True"] * 5
+        assert run_in(view, script, "allowed", static_program).split() == ["False"] * 5
     assert snapshot("other") == before and sorted(os.listdir("allowed")) == ["from allowed", "made"]
     assert not Path("allowed/from allowed").is_symlink()
 

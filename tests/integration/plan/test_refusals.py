@@ -28,6 +28,9 @@ def refusal(capsys):
     [
         ("", "needs a script"),
         ("-m", "needs a script"),
+        ("--allowance 2 train.py", "--allowance 2 has no unit"),
+        ("--allowance 0.5 train.py", "--allowance 0.5 has no unit"),
+        ("--allow-host db:port train.py", "is not a host"),
         ("missing.py", "missing.py: no such script"),
         ("--gpu H1000 train.py", "Known: T4, "),
         ("--memory lots train.py", "is not a size"),

@@ -112,7 +112,7 @@ def test_tracing_stops_one_step_after_the_first_real_update():
 
 def test_the_summary_is_printed_again_when_the_peak_has_risen(capsys):
     profile = run([(2, 32)] * 5 + [(2, 700)], verbose=True).profile
-    first, second = capsys.readouterr().out.split("The peak has risen")
+    first, second = capsys.readouterr().err.split("The peak has risen")
     assert "step 1," in first and profile.summary() in second and format_size(profile.peak_bytes) in second
 
 

@@ -46,7 +46,10 @@ def real_run(card, **setup):
 
 
 def test_a_machine_like_a_real_run_on_one_gpu_still_needs_nccl():
-    machine = machine_like(real_run(Card("NVIDIA A800", 80, 108)), "run", None)
+    job = real_run(Card("NVIDIA A800", 80, 108))
+    assert machine_like(job, "run", None).allowance() == Allowance(int(0.41 * 2**30), 2**30, "shared GPU")
+    job.captures[0].setup.neighbour_bytes = 0
+    machine = machine_like(job, "run", None)
     assert (machine.gpu.name, machine.gpu.capacity) == ("NVIDIA A800", 2**35)
     assert machine.allowance() == Allowance(2**30, 2**30, "real run")
     assert machine.allowance(1) == Allowance(int(1.5 * 2**30), int(2.2 * 2**30), "estimate")

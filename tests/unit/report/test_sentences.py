@@ -46,14 +46,16 @@ def test_each_stored_finding_has_its_figures():
 
 
 def test_a_plans_notes_come_last_in_the_table_as_not_measured():
-    rows = Profile(JOB).findings.tail(5)
+    rows = Profile(JOB).findings.tail(6)
     assert set(rows.code) == {"not_measured"} and set(rows.location) == {"plan"} and rows["rank"].isna().all()
     assert "emulated H100. It leaves 512.0 MiB to 1.00 GiB for the CUDA context." in rows.message.iloc[0]
     assert list(rows.message[1:]) == [
         "At the real capacity: Out of memory on cuda:0 in net.2 during forward, asking for 700.0 MiB.",
         "These lines read a value back from the device. A branch or a size may depend on it:\n"
         "model.py:9: a guess, since no kernel computed it",
-        "What the script saved or sent was discarded: /project/last.ckpt, a request to hub.",
+        "What the script saved was discarded: /project/last.ckpt.",
+        "A plan dropped the request that would have changed hub, and gave an empty answer. "
+        "--allow-host HOST lets the script really reach a host.",
         "A plan refuses a write that it cannot redirect: /data/huge.h5. "
         "--allow-write DIR lets the script really change a folder.",
     ]

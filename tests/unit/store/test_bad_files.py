@@ -39,7 +39,7 @@ BAD = {
     "cut text": (lambda: TEXT[:500], "cut short"),
     "a picture": (lambda: b"\x89PNG\r\n\x1a\n" + bytes(100), "not a memviz capture"),
     "other json": (lambda: b'{"loss": [1]}', "not a memviz capture"),
-    "newer": (lambda: edited(lambda d: d.update(version=4)), "version 4 is newer"),
+    "newer": (lambda: edited(lambda d: d.update(version=5)), "version 5 is newer"),
     "nested": (lambda: b"[" * 500_000, "nested past the limit"),
     "no traces": (lambda: edited(lambda d: d.pop("traces")), "damaged"),
     "text for a column": (lambda: edited(lambda d: table(d).update(size="big")), "damaged"),

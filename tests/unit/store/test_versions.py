@@ -17,19 +17,19 @@ from lightning_memviz.store import codec, schema
 CAPTURE = FIXTURES / "version1" / "rank0.memviz.json.gz"
 
 
-@pytest.mark.parametrize("name", ["version1", "version2_failure", "version2_plan"])
+@pytest.mark.parametrize("name", ["version1", "version2_failure", "version2_plan", "version3_plan"])
 def test_an_older_capture_gives_the_tables_and_the_summary_that_its_release_gave(name, cli):
     profile, tables = load(FIXTURES / name), list((FIXTURES / name).glob("*.csv.gz"))
     assert tables
     for file in tables:
-        stored = pd.read_csv(file, dtype=str, keep_default_na=False)
+        stored = pd.read_csv(file, dtype=str, keep_default_na=False).replace("saved or sent", "saved", regex=True)
         now = getattr(profile, file.name.partition(".")[0]).assign(plan=name.endswith("plan"))[list(stored)]
         assert now.astype(object).where(now.notna(), "").astype(str).values.tolist() == stored.values.tolist()
     now, then = cli("summary", FIXTURES / name), (FIXTURES / name / "summary.txt").read_text(encoding="utf-8")
-    if name.endswith(("_plan", "_failure")):  # beside a verdict or a failure, their shares of the device misled
+    if name.startswith("version2"):  # beside a verdict or a failure, their shares of the device misled
         then = re.sub(r" \(<?\d+% of (the device|host memory)\)", "", then)
         now, then = (re.sub(r"(Reserved by torch: \S+ \w+).*", r"\1", each) for each in (now, then))
-    assert now == then
+    assert now == then.replace("saved or sent was", "saved was")
 
 
 def test_version_1_has_each_ranks_tree():
@@ -50,7 +50,7 @@ def test_the_failure_and_the_plan_of_version_2_become_data():
     assert len(capture.setup.plan.notes.verbatim) == 4 and not capture.gaps and not capture.findings
 
 
-@pytest.mark.parametrize("name", ["version3", "version3_every_kind"])
+@pytest.mark.parametrize("name", ["version4", "version4_every_kind"])
 def test_the_keys_of_the_current_version_are_fixed(name):
     """A change to a key needs a new version and a migration. The first fixture is a run on the CUDA stand-in."""
     stored = gzip.decompress((FIXTURES / name / CAPTURE.name).read_bytes())
@@ -58,8 +58,9 @@ def test_the_keys_of_the_current_version_are_fixed(name):
     assert json.loads(gzip.decompress(codec.encode(codec.decode(stored)))) == json.loads(stored)
 
 
-def test_every_kind_of_finding_is_in_a_fixture():
-    capture = codec.decode((FIXTURES / "version3_every_kind" / CAPTURE.name).read_bytes())
+@pytest.mark.parametrize("name", ["version3_every_kind", "version4_every_kind"])
+def test_every_kind_of_finding_is_in_a_fixture(name):
+    capture = codec.decode((FIXTURES / name / CAPTURE.name).read_bytes())
     assert capture == capture_with_every_kind()
     assert {type(each.details) for each in capture.findings} == set(schema.DETAILS.values())
 

@@ -16,7 +16,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightning_memviz.attach.process import LIGHTNING_PACKAGES
+from lightning_memviz.attach.lightning import LIGHTNING_PACKAGES
 from lightning_memviz.plan.protocol import GPUS_A_NODE, Changes, Script
 from lightning_memviz.plan.worker.changes.model import full_class_name
 

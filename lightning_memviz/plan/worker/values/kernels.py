@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_memviz.capture.frames import is_model_code, package_of
+from lightning_memviz.frames import is_model_code, package_of
 from lightning_memviz.plan.worker import device
 from lightning_memviz.plan.worker.cudnn import CONVOLUTIONS, Cudnn
 from lightning_memviz.plan.worker.torch_private.dispatcher import Call, intercept_collectives, intercept_cuda_operators

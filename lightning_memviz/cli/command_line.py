@@ -1,0 +1,76 @@
+"""Turns the words after `run` into the command that they stand for."""
+
+import ast
+import os
+import shutil
+import sys
+import warnings
+from argparse import Namespace
+from pathlib import Path
+
+from lightning_memviz.errors import MemvizError
+
+_PYTHON_SUFFIXES = (".py", ".pyc", ".pyz")
+_SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".pbs")
+
+
+def command_of(arguments: Namespace) -> list[str]:
+    words = [*(arguments.module or ()), *arguments.script]
+    if words[:1] == ["--"]:
+        del words[0]
+    if not words:
+        name = arguments.command
+        raise MemvizError(
+            f"{name} needs a script, a program, or -m and a module (see `lightning-memviz {name} --help`)"
+        )
+    if arguments.module is not None:
+        return [sys.executable, "-m", *words]
+    return [*_starter_of(words[0]), *words[1:]]
+
+
+def _starter_of(word: str) -> list[str]:
+    """What a shell would run is run as it would be. Any other file gets the interpreter that it needs."""
+    # A launcher such as torchrun lies beside this Python, even if its environment was not activated.
+    program = shutil.which(word) or shutil.which(word, path=os.path.dirname(sys.executable))
+    is_a_local_script = word.endswith(_PYTHON_SUFFIXES) and os.sep not in word and os.path.exists(word)
+    if program and not is_a_local_script:
+        if _shebang_of(program) or _is_binary(program):
+            return [program]
+        word = program
+    if not os.path.exists(word):
+        raise MemvizError(f"{word}: no such script or program")
+    if word.endswith(_PYTHON_SUFFIXES) or os.path.isdir(word):
+        return [sys.executable, word]
+    if shebang := _shebang_of(word):
+        return [*shebang, word]
+    if word.endswith(_SHELL_SUFFIXES) or not _is_python_source(word):
+        return [shutil.which("bash") or "/bin/sh", word]
+    return [sys.executable, word]
+
+
+def _first_line(file: str) -> bytes:
+    with open(file, "rb") as content:
+        return content.readline(4096)
+
+
+def _is_binary(file: str) -> bool:
+    return b"\0" in _first_line(file)
+
+
+def _shebang_of(file: str) -> list[str]:
+    """Returns the interpreter, and its one argument if it has any."""
+    line = _first_line(file).removeprefix(b"\xef\xbb\xbf")
+    if not line.startswith(b"#!"):
+        return []
+    return os.fsdecode(line[2:]).strip().split(maxsplit=1)
+
+
+def _is_python_source(file: str) -> bool:
+    """A line such as `./train --fast` is no Python, but `nvidia-smi` is. So it must import something too."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(Path(file).read_bytes())
+    except (SyntaxError, ValueError):
+        return False
+    return any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(tree))
