@@ -71,8 +71,8 @@ smoke-%: .venv-%/.smoke
 environments: $(VENV)/.dev $(CUDA_TESTS) .venv-oldest/.smoke .venv-newest/.smoke
 
 # All that the package can replace in a user's process, and why.
-patches: $(CUDA_VENV)/.cuda
-	PYTHONPATH=tests $(CUDA_PYTHON) tests/with_standin.py -m helpers.targets
+patches: $(VENV)/.base
+	PYTHONPATH=tests $(BIN)/python -m helpers.targets
 
 bench: $(VENV)/.dev $(CUDA_VENV)/.cuda
 	CUDA_PYTHON=$(abspath $(CUDA_PYTHON)) $(BIN)/python benchmarks/run.py $(ARGS)
@@ -93,7 +93,7 @@ $(CUDA_VENV)/.cuda: pyproject.toml hatch_build.py
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_PYTHON) $(INSTALL) torch==$(CUDA_TORCH) $(PINNED_LIGHTNING)
 	$(CUDA_PYTHON) $(INSTALL) --editable . pytest pytest-xdist transformers deepspeed peft \
-		'jsonargparse[signatures]' tensorboard httpx requests
+		'jsonargparse[signatures]' tensorboard httpx
 	touch $@
 
 # The ends of the range that we support. These two need micromamba.

@@ -19,7 +19,7 @@ from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from lightning_memviz.capture.torch_private.allocator import start_history, stop_history, take_snapshot
 from lightning_memviz.capture.tracer import Tracer
-from lightning_memviz.lightning_adapter import LightningAdapter
+from lightning_memviz.frameworks.lightning.adapter import LightningAdapter
 from lightning_memviz.model.labels import IN_OPTIMIZER
 
 

@@ -18,8 +18,8 @@ from lightning_memviz.capture.torch_private.dynamo import never_compiled
 from lightning_memviz.delivery.handoff import Handoff
 from lightning_memviz.delivery.publisher import publish_saved
 from lightning_memviz.errors import MemvizError
+from lightning_memviz.frameworks.lightning.adapter import LightningAdapter
 from lightning_memviz.guard import warn
-from lightning_memviz.lightning_adapter import LightningAdapter
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import IN_BACKWARD, IN_OPTIMIZER, IN_OTHER, TRAIN

@@ -24,6 +24,11 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
+def is_ours(frame: FrameType) -> bool:
+    """A module that Python runs as the main one has only its package to tell by."""
+    return package_of(frame) == __package__ or str(frame.f_globals.get("__package__")).startswith(f"{__package__}.")
+
+
 def is_frameworks(frame: FrameType) -> bool:
     return package_of(frame) in _FRAMEWORKS
 
@@ -61,7 +66,7 @@ def running_frames(thread: int | None = None) -> list[FrameType]:
     if thread not in (None, threading.get_ident()):
         frame = _innermost_frame_of(thread)
     while frame:
-        if package_of(frame) != __package__:
+        if not is_ours(frame):
             frames.append(frame)
         frame = frame.f_back
     return frames

@@ -10,6 +10,7 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any
 
+from lightning_memviz import debug
 from lightning_memviz.frames import variables
 from lightning_memviz.model.units import printable
 
@@ -36,6 +37,7 @@ class Guard:
             return function(*args, **kwargs)
         except Exception as error:
             raise_if_from_a_signal(error)
+            debug.log_error(error)
             self.failed = True
             with contextlib.suppress(Exception):
                 self._on_failure(_cause(error))
@@ -54,6 +56,7 @@ class Guard:
             yield
         except Exception as error:
             raise_if_from_a_signal(error)
+            debug.log_error(error)
             if os.environ.get(STRICT) == "1":
                 raise
             if what not in self._warned:

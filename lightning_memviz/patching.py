@@ -10,11 +10,12 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import wrapt
 
+from lightning_memviz import debug
 from lightning_memviz.guard import Guard, warn
 
 Function = Callable[..., Any]
@@ -59,10 +60,7 @@ class Patch:
         self._attribute: _Attribute | None = None
 
     def apply_once_imported(self) -> "Patch":
-        if self.target.module in sys.modules:
-            self._apply(sys.modules[self.target.module])
-        else:
-            wrapt.register_post_import_hook(self._apply, self.target.module)
+        when_imported(self.target.module, self._apply)
         return self
 
     def undo(self) -> None:
@@ -72,17 +70,18 @@ class Patch:
             self._attribute.remove(self)
             self._attribute = None
 
-    def _apply(self, module: ModuleType) -> None:
+    def _apply(self) -> None:
         if not self.is_active:
             return
         try:
-            owner, name, value = self.target.resolve(module)
+            owner, name, value = self.target.resolve(sys.modules[self.target.module])
         except AttributeError:
             _warn_of_missing(self.target)
             return
         attribute = _patched.get(str(self.target))
         if not attribute or attribute.owner is not owner or attribute.latest is not value:
             attribute = _patched[str(self.target)] = _Attribute(owner, name, value)
+        debug.log("patch", f"{self.target}, to {self.target.purpose}")
         attribute.add(self)
         self._attribute = attribute
 
@@ -116,6 +115,14 @@ class _Attribute:
 _patched: dict[str, _Attribute] = {}  # by the target's full name
 
 
+def when_imported(module: str, action: Callable[[], None]) -> None:
+    """Has the action called now, or right after that module has been imported. An error in it costs one warning."""
+    if module in sys.modules:
+        Guard().run(action)
+    else:
+        wrapt.register_post_import_hook(lambda imported: Guard().run(action), module)
+
+
 def replace(target: Target, make: Callable[[Any], Any]) -> Patch:
     """Replaces any attribute. ``make`` gets its value, and returns the new one."""
     return Patch(target, make).apply_once_imported()
@@ -129,9 +136,13 @@ def wrap(target: Target, wrapper: Function) -> Patch:
             return type(original)(make(original.__func__))
 
         @functools.wraps(original)
+        def call_original(*args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs)
+
+        @functools.wraps(original)
         def relay(*args: Any, **kwargs: Any) -> Any:
             if patch.is_active:
-                return wrapper(original, *args, **kwargs)
+                return wrapper(call_original, *args, **kwargs)
             return original(*args, **kwargs)
 
         return relay
@@ -163,9 +174,19 @@ def after(target: Target, listener: Function) -> Patch:
     return wrap(target, call)
 
 
+def pass_on(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a call on the script's behalf, so that an error of that very call is not taken for ours."""
+    return function(*args, **kwargs)
+
+
+def only_relays(frame: FrameType) -> bool:
+    """Tells whether an error that arose in that frame came from a call of the script's, which it had passed on."""
+    return frame.f_code in relaying_code()
+
+
 def relaying_code() -> list[CodeType]:
     """Returns the code of the functions here that stand between a caller and the original."""
-    found = [function.__code__ for function in (wrap, before, after, Guard.run)]
+    found = [function.__code__ for function in (wrap, before, after, pass_on)]
     for code in found:  # grows as we go
         found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return found

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from typing_extensions import Self, override
 
 from lightning_memviz import old_pickles
-from lightning_memviz.attach import settings
 from lightning_memviz.attach.process import Attachment
+from lightning_memviz.attach.ranks import rank_and_world_size
 from lightning_memviz.capture.adapter import Root, TrainingAdapter
 from lightning_memviz.capture.job_device import JobDevice
 from lightning_memviz.capture.layers import Layers, class_name
@@ -81,14 +81,11 @@ class MemoryProfiler:
     def __enter__(self) -> Self:
         if self._is_open:
             raise RuntimeError("this MemoryProfiler is in use already")
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
         self._adapter = _Loop(self._model, self._optimizers)
-        self._recorder, self._is_open = Recorder(self._options, rank, world_size), True
+        self._recorder, self._is_open = Recorder(self._options, *rank_and_world_size()), True
         with self._in_callers_scope() as recorder:
-            if Attachment.current and Attachment.current.loop:
-                settings.note(settings.MEASURED)
-                Attachment.current.loop.give_way(is_measured=True)
+            if Attachment.current:
+                Attachment.current.leave_to_the_script()
             recorder.start(self._adapter)
             recorder.batch_start(TRAIN, None)
             self._calls = ModuleCalls(self._on_call)

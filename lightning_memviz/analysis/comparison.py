@@ -104,7 +104,7 @@ class Comparison:
 def _settings(batch: TracedBatch) -> dict[str, str]:
     setup, position = batch.capture.setup, batch.trace.position
     return {
-        "batch shapes": position.shapes or "",
+        "batch shapes": position.shapes_text,
         "batch size": str(position.batch_size or ""),
         "stage of the peak": position.stage,
         "strategy": setup.strategy,

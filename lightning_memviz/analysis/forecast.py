@@ -4,7 +4,6 @@ A line through the two peaks would not do, since the peak moves to another phase
 """
 
 import operator
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import starmap
@@ -17,6 +16,7 @@ from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.blocks import Floats, Ints, Lifetimes, Mask, widen
 from lightning_memviz.model.job import Job, TracedBatch, worst_of
 from lightning_memviz.model.labels import BUFFERS, GRADIENTS, HOST, OPTIMIZER, OTHER, PARAMETERS, TEMPORARIES, TRAIN
+from lightning_memviz.model.position import Shape
 from lightning_memviz.model.units import parse_size
 from lightning_memviz.model.view import TableView
 from lightning_memviz.replay.allocator_history import BLOCK_STEP, LARGEST_SMALL_BLOCK
@@ -201,19 +201,21 @@ def _difference(small: TracedBatch, large: TracedBatch) -> str | None:
         return None
     ratio = (second.batch_size or 1) / (first.batch_size or 1)
     # A list with a tensor for each sample is longer in one run, so tensors are paired by what they are called.
-    ours, theirs = (_sizes_by_key(position.shapes or "") for position in (first, second))
+    ours, theirs = (_sizes_by_key(position.shapes) for position in (first, second))
     for key in ours.keys() & theirs.keys():
         for shapes, others in ((ours[key], theirs[key]), (theirs[key], ours[key])):
             factor = ratio if shapes is ours[key] else 1 / ratio
             if not all(any(_follows(shape, other, factor) for other in others) for shape in shapes):
-                return f"their batches are {first.shapes} and {second.shapes}. Pad both runs to the same length"
+                both = f"{first.shapes_text} and {second.shapes_text}"
+                return f"their batches are {both}. Pad both runs to the same length"
     return None
 
 
-def _sizes_by_key(shapes: str) -> dict[str, list[list[int]]]:
+def _sizes_by_key(shapes: tuple[Shape, ...]) -> dict[str | None, list[list[int]]]:
     found = defaultdict(list)
-    for key, sizes in re.findall(r"(?:(\w+): )?\[([\d, ]*)\]", shapes):
-        found[key].append([int(size) for size in re.findall(r"\d{1,18}", sizes)])
+    for shape in shapes:
+        if not shape.items:
+            found[shape.name].append(list(shape.sizes))
     return found
 
 

@@ -73,6 +73,8 @@ class FoundJob(TrainingAdapter):
         for model in self._models.values():
             self._parts.update((id(part), part) for part in nn.Module.modules(model))
         models = list(self._models.values())
+        for model in models:
+            self._device.look_at_model(model)
         if models:
             main = next(filter(self.is_trained, models[-_MAX_ITEMS:]), models[0])
             self._name = class_name([module for name, module in Layers(main).modules if not name][-1])

@@ -8,11 +8,9 @@ import threading
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import wrapt
-
-from lightning_memviz import patching
-from lightning_memviz.attach import deepspeed, lightning, settings
-from lightning_memviz.guard import Guard
+from lightning_memviz import debug, patching
+from lightning_memviz.attach import settings
+from lightning_memviz.frameworks import FRAMEWORKS
 
 if TYPE_CHECKING:
     from lightning_memviz.attach.loop import LoopFollower
@@ -21,7 +19,7 @@ EXIT = patching.Target("sys", "exit", "see the error that made the script exit")
 
 
 class Attachment:
-    """There is one in a process.
+    """A process has one attachment, which its frameworks tell what the script does.
 
     Args:
         options: The arguments of a callback.
@@ -37,20 +35,36 @@ class Attachment:
 
     def install(self) -> None:
         Attachment.current = self
-        wrapt.register_post_import_hook(Guard().protect(self._attach_to_torch), "torch")
-        lightning.attach(self)
-        deepspeed.attach(self)
+        patching.when_imported("torch", self._attach_to_torch)
+        for framework in FRAMEWORKS:
+            framework.attach(self)
 
-    # ---- `plan` has its own
+    def expect_a_trainer(self) -> None:
+        """The script has made a Trainer that will get our callback."""
+        settings.note(settings.TRAINER)
+        if self.loop:
+            self.loop.give_way()
+
+    def leave_to_the_script(self) -> None:
+        """A callback or a MemoryProfiler is about to measure the job."""
+        debug.log("loop", "a callback or a MemoryProfiler measures this job")
+        settings.note(settings.MEASURED)
+        settings.leave_children_alone()
+        if self.loop:
+            self.loop.give_way(is_measured=True)
+
+    def update_by_an_engine(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around the update of a framework that wraps torch's optimizers in its own."""
+        if self.loop:
+            return self.loop.update_by_an_engine()
+        return contextlib.nullcontext()
+
+    # ---- A plan has its own of these two
 
     def new_loop(self) -> "LoopFollower":
         from lightning_memviz.attach.loop import LoopFollower
 
         return LoopFollower(self.options, self.folder)
-
-    def callbacks_for(self, callbacks: list[Any]) -> list[Any]:
-        """A Trainer's, with ours among them."""
-        return lightning.with_our_callback(callbacks, self.options)
 
     def watch_the_exit(self) -> None:
         # What a thread pool imports cannot be imported once Python has begun to exit, and our report needs it.
@@ -61,22 +75,27 @@ class Attachment:
         atexit.register(self._at_exit)
         patching.before(EXIT, self._note_exit)
 
-    def _note_exit(self, status: Any = None) -> None:
-        """Hydra and torch's spawn catch the script's error, print it, and exit."""
-        self._exit_cause = sys.exc_info()[1] if status else None
-
-    def _attach_to_torch(self, torch: Any) -> None:
+    def _attach_to_torch(self) -> None:
         settings.note(settings.TORCH)
         self.loop = self.new_loop()
         self.watch_the_exit()
 
+    def _note_exit(self, status: Any = None) -> None:
+        """Hydra and torch's spawn catch the script's error, print it, and exit."""
+        self._exit_cause = None
+        if status:
+            _, self._exit_cause, _ = sys.exc_info()
+
     def _at_exit(self, *, threads_may_run: bool = False) -> None:
-        error = getattr(sys, "last_value", None) or self._exit_cause
-        if not self.loop or (threads_may_run and not error and self.loop.may_go_on_in_another_thread):
+        uncaught = getattr(sys, "last_value", None)
+        error = uncaught or self._exit_cause
+        if not self.loop:
+            return
+        if threads_may_run and not error and self.loop.may_go_on_in_another_thread:
             return
         self.loop.end(error)
         self.loop = self._exit_cause = None
-        if isinstance(error, KeyboardInterrupt) and error is getattr(sys, "last_value", None):
+        if isinstance(uncaught, KeyboardInterrupt):
             # Python ends by SIGINT only if the last string that it ran raised this, and each import runs some.
             with contextlib.suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")

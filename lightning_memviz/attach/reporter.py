@@ -15,6 +15,8 @@ _POLL_SECONDS = 0.05
 
 def start(notes: str) -> None:
     """Watches the calling process, which is about to become the command."""
+    if os.getpid() == 1:  # as a container's entry point, it would inherit every orphan
+        return
     command = psutil.Process()
     if child := os.fork():
         os.waitpid(child, 0)

@@ -18,7 +18,10 @@ _REASONS = {
     TORCH: "On this machine torch was imported, but no torch.nn.Module with parameters was called.",
     _UNREACHABLE: "Install lightning-memviz for the Python that the job uses:",
 }
-_NO_TORCH = "No Python process on this machine imported torch, of those that have lightning-memviz installed."
+_NO_TORCH = (
+    "No Python process on this machine had imported torch when the command ended. "
+    "One that lacks lightning-memviz, or that is started with an empty environment, is not seen."
+)
 
 
 class Settings(NamedTuple):

@@ -3,24 +3,19 @@
 import dataclasses
 from itertools import islice
 from operator import le
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lightning_memviz.capture.scan.walker import attributes_of
+from lightning_memviz.model.position import Shape, format_shapes
 
 _MAX_ITEMS = 32
 _MAX_VISITS = 256  # an object in the batch may refer to anything
 _MAX_SIZED_ITEMS = 1024  # after _MAX_ITEMS, a list's tensors only add to the count of elements
 _MAX_DEPTH = 6
 _ATOMS, _SEQUENCES = (str, int, float, bool, bytes, type(None)), (list, tuple)
-
-
-class Shape(NamedTuple):
-    key: Any  # in its dict, dataclass or list
-    sizes: tuple[int, ...]
-    items: str = ""  # for a list of strings, a long list or a nested tensor, what it holds.
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,15 +48,17 @@ class BatchShapes:
         )
 
     def __str__(self) -> str:
-        texts = []
-        for key, sizes, items in self.shapes:
-            text = f"{sizes[0]} {items}" if items else str(list(sizes))
-            texts.append(f"{key}: {text}" if type(key) is str else text)
-        return ", ".join(texts)
+        return format_shapes(self.as_data())
+
+    def as_data(self) -> tuple[Shape, ...]:
+        """Returns the shapes with plain numbers, in place of torch's sizes."""
+        return tuple(shape._replace(sizes=tuple(map(int, shape.sizes))) for shape in self.shapes)
 
     def add(self, value: Any, key: Any, depth: int) -> None:
         kind = type(value)
         self.visits += 1
+        if type(key) is not str:
+            key = None
         items: Any
         if issubclass(kind, Tensor):
             self._append(Shape(key, (value.numel(),), "elements") if value.is_nested else Shape(key, value.shape))

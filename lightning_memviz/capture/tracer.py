@@ -20,6 +20,7 @@ from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from lightning_memviz.capture.torch_private.autograd import OPTIMIZER_STEP, is_in_backward, optimizer_arguments
 from lightning_memviz.capture.training_facts import TrainingFacts
 from lightning_memviz.model.events import OptimizerStep, PhaseChange, Recording, Storages, TensorScan
+from lightning_memviz.model.gaps import Obstacle, Reason
 from lightning_memviz.model.labels import IN_FORWARD, IN_OPTIMIZER
 
 _FEW_NODES, _EVENTS_A_NODE = 5000, 3
@@ -34,7 +35,7 @@ class Tracer:
 
     python_is_exiting = False
 
-    def __init__(self, scanner: TensorScanner, not_recorded: NotRecorded | None, protect: Protect) -> None:
+    def __init__(self, scanner: TensorScanner, not_recorded: Reason | None, protect: Protect) -> None:
         self.scanner = scanner
         self.facts = TrainingFacts(scanner)
         self.not_recorded = not_recorded
@@ -62,26 +63,25 @@ class Tracer:
         if phase != IN_FORWARD:
             self.calls.add(PhaseChange(began := self._recording.scans[0].time, began, phase))
         if Tracer.python_is_exiting:
-            self._give_up(NotRecorded("Python was exiting"))
+            self._give_up(Reason(Obstacle.EXITING))
             return
-        if self.scanner.adapter.follow_optimizers:
-            self.calls.follow(OPTIMIZER_STEP, self._before_optimizer)
+        self.calls.follow(OPTIMIZER_STEP, self._before_optimizer)
         for strategy in self.scanner.strategies:
             strategy.before_batch(self.calls)
         try:
             if self.scanner.has_fake_parameters:
-                raise NotRecorded("the model's tensors are fake or on the meta device, and take no memory")
+                raise NotRecorded(Obstacle.FAKE_TENSORS)
             if not self.not_recorded:
                 self._source = source_for(self.scanner.adapter, self.calls)
                 self._source.start()
-        except NotRecorded as reason:
-            self._give_up(reason)
+        except NotRecorded as error:
+            self._give_up(error.reason)
         try:
             with private_api():
                 self._backward = BackwardTracer(self.calls, self._before_backward, self.facts)
                 self.calls.start(self._check)
-        except NotRecorded as reason:
-            self._give_up(reason)
+        except NotRecorded as error:
+            self._give_up(error.reason)
 
     def change_phase(self, phase: int) -> None:
         if phase == IN_OPTIMIZER:
@@ -109,8 +109,8 @@ class Tracer:
         if self._source:
             try:
                 recording.devices = self._source.read()
-            except NotRecorded as reason:
-                self._give_up(reason)
+            except NotRecorded as error:
+                self._give_up(error.reason)
         self.release()
         recording.scans.append(TensorScan(end, self.scanner.everything(batch, [results if complete else None])))
         recording.spans, recording.origins, recording.complete = self.calls.spans, self.calls.origins, complete
@@ -142,8 +142,8 @@ class Tracer:
             return found.outside
         return found.outside - self.neighbour_bytes
 
-    def _give_up(self, reason: NotRecorded) -> None:
-        self.not_recorded = type(reason)(str(reason))  # without the traceback, which holds the frames of the run
+    def _give_up(self, reason: Reason) -> None:
+        self.not_recorded = reason
         if self._source:
             self._source.stop()
             self._source = None
@@ -155,8 +155,8 @@ class Tracer:
             require_few_enough(len(self.calls.spans) + len(self._recording.scans))
             if self._source:
                 self._source.check(expected_events)
-        except NotRecorded as reason:
-            self._give_up(self.not_recorded or reason)
+        except NotRecorded as error:
+            self._give_up(self.not_recorded or error.reason)
             self.calls.stop()
             self.calls.forget()
             del self._recording.scans[1:]
@@ -181,6 +181,10 @@ class Tracer:
         self._add_scan(self.scanner.inputs(arguments, self._freed))
 
     def _before_optimizer(self, call: FrameType) -> OnReturn | None:
+        line, _ = self.calls.line_log().place
+        self.calls.origins.update_lines.add(line)
+        if not self.scanner.adapter.follow_optimizers:
+            return None
         optimizer, closure = optimizer_arguments(call)
         if not any(optimizer is each for each in self.scanner.adapter.optimizers()):
             return None

@@ -39,7 +39,7 @@ def _starter_of(word: str) -> list[str]:
         word = program
     if not os.path.exists(word):
         raise MemvizError(f"{word}: no such script or program")
-    if word.endswith(_PYTHON_SUFFIXES) or os.path.isdir(word):
+    if word.endswith(_PYTHON_SUFFIXES) or not os.path.isfile(word):  # a look into a pipe would use it up
         return [sys.executable, word]
     if shebang := _shebang_of(word):
         return [*shebang, word]

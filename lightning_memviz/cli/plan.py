@@ -126,12 +126,17 @@ def _names_of_host(written: str) -> list[str]:
 
 
 def _warn_of_an_old_kernel() -> None:
-    if not landlock.version():
-        show(
-            "Warning: this kernel has no Landlock. The script's writes are still redirected, but a library that calls "
-            "the kernel without the C library could change your files. Linux 5.13 can prevent that.",
-            sys.stderr,
-        )
+    version = landlock.version()
+    if version >= landlock.GUARDS_TRUNCATION:
+        return
+    lack, harm = "has no Landlock", "change"
+    if version:
+        lack, harm = "has an old Landlock", "truncate"
+    show(
+        f"Warning: this kernel {lack}. The script's writes are still redirected, but code that calls the kernel "
+        f"without the C library could {harm} your files. Linux 6.2 can prevent that.",
+        sys.stderr,
+    )
 
 
 def _bounds(written: str | None, request: Request) -> tuple[int, int] | None:

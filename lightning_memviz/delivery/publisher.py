@@ -1,7 +1,6 @@
 """Brings the ranks' results together, and has rank 0 deliver them to the files, the loggers and the terminal."""
 
 import importlib
-import sys
 import time
 from collections.abc import Sequence
 from enum import Enum
@@ -170,7 +169,7 @@ class Publisher:
 
 def _tell(message: str) -> None:
     """The standard output is the job's own, and another program may be reading it."""
-    text.show(f"\n{message}", sys.stderr)
+    text.show_on_stderr(f"\n{message}")
 
 
 def publish_saved(location: str) -> None:

@@ -108,7 +108,7 @@ def to_fit(job: Job) -> Budget | None:
 def _to_fit(job: Job) -> Budget | None:
     setup = job.captures[0].setup
     if (plan := job.plan) and not job.failure:
-        is_wanted = not plan.fits and not plan.notes.verbatim and advised_batches(job)
+        is_wanted = not plan.fits and not plan.is_verbatim and advised_batches(job)
         return reach(job, max((setup.capacity_bytes or 0) - plan.safe_allowance_bytes, 0)) if is_wanted else None
     failure = job.failure
     if not failure or failure.verbatim or not (size := failure.allocation.size):

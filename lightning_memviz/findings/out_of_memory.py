@@ -1,6 +1,5 @@
 """What an allocation that failed was up against."""
 
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,7 +51,7 @@ def squared_size(failure: Failure) -> int | None:
     asked, held = failure.allocation.size or 0, failure.held.categories if failure.held else []
     if not failure.position or asked < max(_LARGE_ALLOCATION, 2 * sum(size for _, size in held)):
         return None
-    sizes = sorted({int(each) for each in re.findall(r"\d{1,18}", failure.position.shapes or "")}, reverse=True)[:8]
+    sizes = sorted({size for shape in failure.position.shapes for size in shape.sizes}, reverse=True)[:8]
     for size in (each for each in sizes if each >= _LONG):
         others = [1, *(each for each in sizes if each != size)]
         widths = {width * first * second for width in (2, 4, 8) for first in others for second in others}

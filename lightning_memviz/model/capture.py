@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lightning_memviz.model.blocks import BlockTable
 from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.findings import Finding
+from lightning_memviz.model.gaps import Gap, GapKind
 from lightning_memviz.model.labels import EPOCH_END, HOST
 from lightning_memviz.model.plan import Plan
 from lightning_memviz.model.position import Position
@@ -57,14 +58,6 @@ class CounterPeak:
 
     size: int
     when: str  # such as "before the first batch"
-
-
-@dataclass(frozen=True)
-class Gap:
-    """Something that was not measured, and why."""
-
-    location: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -213,10 +206,10 @@ class Capture:
             points=[*self.points],
         )
 
-    def note_gap(self, location: str, message: str) -> None:
-        """Say once that something was not measured."""
-        if (gap := Gap(location, message)) not in self.gaps and len(self.gaps) < _MAX_GAPS:
+    def note_gap(self, gap: Gap) -> None:
+        """Says once that something was not measured."""
+        if gap not in self.gaps and len(self.gaps) < _MAX_GAPS:
             self.gaps.append(gap)
 
-    def withdraw_gaps(self, location: str) -> None:
-        self.gaps = [each for each in self.gaps if each.location != location]
+    def withdraw_gaps(self, *kinds: GapKind) -> None:
+        self.gaps = [gap for gap in self.gaps if gap.kind not in kinds]

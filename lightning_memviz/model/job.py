@@ -76,6 +76,7 @@ class TracedBatch:
             "device": self.table.device,
             "trace": self.trace.index,
             **vars(self.trace.position),
+            "shapes": self.trace.position.shapes_text or None,
             "start_bytes": self.start,
             "peak_bytes": self.peak,
             "end_bytes": self.end,

@@ -21,6 +21,7 @@ IN_FORWARD, IN_BACKWARD, IN_OPTIMIZER, IN_OTHER = range(4)
 HOST = "cpu"
 TRAIN = "train"
 SANITY_CHECK = "sanity_check"
+VALIDATE, PREDICT = "validate", "predict"
 EPOCH_END = "_epoch_end"  # after the name of a stage
 STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 

@@ -97,5 +97,6 @@ class Origins:
     seen: list[SeenTensor] = field(default_factory=list)
     compiled_results: list[CompiledResult] = field(default_factory=list)
     reuses: list[Reuse] = field(default_factory=list)
+    update_lines: set[Line | None] = field(default_factory=set)  # that called an optimizer's step
     has_packed_tensors: bool = False  # by hooks, as checkpointing has them. What those keep cannot be seen.
     useful_nodes: list[int] | None = None  # the numbers of those that lead to a trained weight; None if not known

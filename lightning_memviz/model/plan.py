@@ -4,14 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lightning_memviz.model.failure import FailedAllocation
-
-
-@dataclass(frozen=True)
-class ValueRead:
-    """A line that read a value back from the device, and what it got."""
-
-    line: str
-    got: Literal["guess", "largest size", "uneven choice", "true value"]
+from lightning_memviz.model.notes import Note, NoteKind
 
 
 @dataclass(frozen=True)
@@ -22,6 +15,11 @@ class Allowance:
     high: int
     # "shared GPU" is a real run that could not tell whether other processes held a part of its figure.
     source: Literal["estimate", "option", "real run", "shared GPU"]
+
+    def size(self, *, high: bool) -> int:
+        if high:
+            return self.high
+        return self.low
 
 
 @dataclass(frozen=True)
@@ -37,55 +35,6 @@ class DataScan:
     @property
     def is_whole(self) -> bool:
         return self.total is not None and self.batches >= self.total
-
-
-@dataclass(frozen=True)
-class Blocked:
-    """Something that the script tried to do outside this machine's files, and that the plan kept from happening."""
-
-    # A program that gets around the plan's view is "confined" by the kernel, or else "not started".
-    kind: Literal["connection", "upload", "confined", "not started"]
-    name: str  # the host, or the program's path
-    port: int = 0
-    line: str = ""  # of the script, if it is known
-
-
-@dataclass
-class PlanNotes:
-    """What qualifies the verdict."""
-
-    allowance: Allowance | None = None
-    communicators: int = 0  # of NCCL
-    uses_all_to_all: bool = False
-    lacks_kernels: bool = False  # the installed torch, for this card
-    # At the real capacity:
-    failed_allocation: FailedAllocation | None = None
-    catches_the_failure: bool = False
-    retries: int = 0  # how often the allocator emptied its cache to make room
-    smaller_workspaces: bool = False  # cuDNN's first choice did not fit
-    is_cut_short: bool = False  # memory ran out even though the capacity was stretched
-    # What was planned, and what was not:
-    stage: str = "fit"  # the Trainer's method that was
-    has_no_trainer: bool = False
-    scans: list[DataScan] = field(default_factory=list)
-    last_epoch: int = 0  # whose start was planned
-    skipped_epochs: str = ""  # why no later one was, though the run has more
-    failed_hooks: list[str] = field(default_factory=list)  # at the end of an epoch that had no batches
-    reloads_data: bool = False
-    cut_evaluation: bool = False  # while it was gathering results
-    skipped_evaluation: bool = False
-    skipped_checkpoint: bool = False
-    skipped_batch_size_search: bool = False
-    fits_again: bool = False
-    steps_awaited: int = 0  # in vain, for the second update of an optimizer
-    lacks_cudnn: bool = False
-    cudnn_gaps: list[Literal["benchmark", "recurrent", "batch norm"]] = field(default_factory=list)
-    reads: list[ValueRead] = field(default_factory=list)
-    # What the script saved or sent, and the plan discarded:
-    files: list[str] = field(default_factory=list)
-    blocked: list[Blocked] = field(default_factory=list)
-    refused: list[str] = field(default_factory=list)  # each write as its path, or as the error in quotes
-    verbatim: list[str] = field(default_factory=list)  # all notes of a capture of version 2, which lacks the figures
 
 
 @dataclass(frozen=True)
@@ -131,9 +80,21 @@ class Plan:
     fits: bool
     reserved_bytes: int  # the most that torch reserved; beyond the capacity if the job does not fit
     allowance_bytes: int  # the high figure if the job fits with that, and else the low one
-    notes: PlanNotes
+    notes: list[Note] = field(default_factory=list)
     fix: Fix | None = None
     search: ValueSearch | None = None
+    allowance: Allowance | None = None
+    communicators: int = 0  # of NCCL
+    failed_allocation: FailedAllocation | None = None  # at the real capacity
+    scans: list[DataScan] = field(default_factory=list)
+
+    @property
+    def is_verbatim(self) -> bool:
+        """It is from a capture of version 2, which has its notes as text and lacks the figures."""
+        return self.has_note(NoteKind.VERBATIM)
+
+    def has_note(self, kind: NoteKind) -> bool:
+        return any(note.kind is kind for note in self.notes)
 
     @property
     def verdict(self) -> Literal["fits", "tight", "does_not_fit"]:
@@ -143,4 +104,6 @@ class Plan:
 
     @property
     def safe_allowance_bytes(self) -> int:
-        return self.notes.allowance.high if self.notes.allowance else self.allowance_bytes
+        if self.allowance:
+            return self.allowance.high
+        return self.allowance_bytes

@@ -8,6 +8,8 @@ _COMMENT_OR_STRING = re.compile(
     r"""
     (?P<comment>\#[^\n]*)
     | (?P<long>\"\"\"|''') (?P<long_text>(?:\\.|.)*?) (?:(?P=long)|\Z)
+    # From Python 3.12 on, the braces of an f-string can hold its own kind of quote.
+    | (?<=[fF]) (?P<format>["']) (?P<format_text>(?:\{[^{}\n]*\}|\\.|[^\n])*?) (?:(?P=format)|(?=\n)|\Z)
     | (?P<short>["']) (?P<short_text>(?:\\.|[^\n])*?) (?:(?P=short)|(?=\n)|\Z)
     """,
     re.VERBOSE | re.DOTALL,
@@ -15,11 +17,15 @@ _COMMENT_OR_STRING = re.compile(
 # A dict's key or an option, such as "input_ids", "bf16" or "cuda:0". A token is longer, or mixes cases and digits.
 _PLAIN_WORD = re.compile(r"(?:[a-z]{1,12}\d{0,2}|[A-Z]{1,12}\d{0,2})(?:[_.:-](?:[a-z]{1,12}\d{0,2}|\d{1,2})){0,3}|")
 _MAX_WORD_LENGTH = 24
-# A password can be a plain word, so the name before it counts too.
-_NAMES_A_SECRET = re.compile(r"(?i)(pass(word|wd|phrase)?|pwd|secret|token|key|auth\w*)[\"'\]]*\s*[=:(,]\s*\w?\Z")
-# In a comment: an address, or a long word with a digit in it.
-_TOKEN = re.compile(r"\w+://\S+|(?=[\w+/=-]*\d)[\w+/=-]{20,}")
-_LOOK_BACK = 32  # characters, which is room for such a name
+# A password can be a plain word, so a name earlier on its line counts too.
+_SECRETS_NAME = re.compile(r"(?i)passw(or)?d|passphrase|pwd|secret|credential|api_?key|(token|auth)(?![a-z_])")
+# An address, or a long run of letters and digits.
+_TOKEN = re.compile(r"\w+://\S+|[\w-]*[A-Za-z0-9+]{16,}[\w+/=-]*")
+
+
+def mask_tokens(text: str) -> str:
+    """Masks what looks like a token in a text that is no code, such as a comment or the key of a live dict."""
+    return _TOKEN.sub(_MASK, text)
 
 
 def quote_line(file: str, number: int) -> str:
@@ -41,12 +47,20 @@ def _masked_lines(file: str) -> list[str]:
     return _masked[file][1]
 
 
+def _mask_comment(comment: str) -> str:
+    name = _SECRETS_NAME.search(comment)
+    if name and comment[name.end() :]:
+        comment = f"{comment[: name.end()]} {_MASK}"
+    return mask_tokens(comment)
+
+
 def _mask(match: re.Match[str]) -> str:
     if match["comment"]:
-        return _TOKEN.sub(_MASK, match["comment"])
-    quote = match["long"] or match["short"]
-    text = match["long_text"] or match["short_text"] or ""
-    before = match.string[max(match.start() - _LOOK_BACK, 0) : match.start()]
-    if len(text) <= _MAX_WORD_LENGTH and _PLAIN_WORD.fullmatch(text) and not _NAMES_A_SECRET.search(before):
+        return _mask_comment(match["comment"])
+    quote = match["long"] or match["format"] or match["short"]
+    text = match["long_text"] or match["format_text"] or match["short_text"] or ""
+    line_start = match.string.rfind("\n", 0, match.start()) + 1
+    may_be_secret = _SECRETS_NAME.search(match.string, line_start, match.start())
+    if len(text) <= _MAX_WORD_LENGTH and _PLAIN_WORD.fullmatch(text) and not may_be_secret:
         return match[0]
     return quote + "\n".join([_MASK] * (text.count("\n") + 1)) + quote

@@ -68,6 +68,13 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
 
 
+def count_of(number: int, noun: str) -> str:
+    """Returns ``1 block`` or ``2 blocks``."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}s"
+
+
 def format_names(names: Sequence[str], most: int = 3) -> str:
     """``a, b, c and 4 more``."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

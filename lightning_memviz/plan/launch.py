@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from lightning_memviz import debug
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.capture import Capture
+from lightning_memviz.model.notes import Note, NoteKind
 from lightning_memviz.plan import overlay, standin, watching
 from lightning_memviz.plan.protocol import CAPTURE_FILE, HEARTBEAT_FILE, OUTPUT_FILE, Request, Result
 from lightning_memviz.plan.servers import Server
 from lightning_memviz.plan.workspace import Workspace
-from lightning_memviz.report.sentences import plan as plan_sentences
+from lightning_memviz.report.sentences.notes import sentences
 from lightning_memviz.store import codec
 
 _MAX_PATHS = 1000
@@ -59,7 +61,11 @@ def check_machine() -> None:
         raise MemvizError("a plan needs torch, and it is not installed")
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))  # importing torch would take seconds
     if str(build["cuda"]).partition(".")[0] not in ("12", "13"):
-        kind = f"for CUDA {build['cuda']}" if build["cuda"] else "for ROCm" if build.get("hip") else "a CPU build"
+        kind = "a CPU build"
+        if build["cuda"]:
+            kind = f"for CUDA {build['cuda']}"
+        elif build.get("hip"):
+            kind = "for ROCm"
         raise MemvizError(
             f"a plan needs a CUDA 12 or CUDA 13 build of torch, and torch {build['__version__']} is {kind}. "
             "A CUDA build installs and plans without a GPU."
@@ -94,24 +100,46 @@ def run_worker(request: Request, workspace: Workspace, tell: Callable[[str], Non
             env[name] = ",".join(filter(None, [env.get(name), "expandable_segments:True"]))
         status = _run(workspace.server(env, folder / OUTPUT_FILE), folder, of_this_run, workspace, tell)
         result, output = Result.load(folder), (folder / OUTPUT_FILE).read_text(errors="replace")
-        refused = [*workspace.overlay.refused(), *_refused_in(output, workspace)]
-        blocked = workspace.overlay.journal.blocked()
-        told = plan_sentences.about_the_outside(blocked)
-        if refused:
-            told.append(plan_sentences.refusal(refused))
-        advice = "".join(f" {each}" for each in told)
-        if not result:
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            cause = " The host may have run out of memory." if status == -signal.SIGKILL else ""
-            raise ScriptFailed(f"the script {how} before the plan was made.{cause}{advice}", output)
-        if result.ending == "script failed":
-            raise ScriptFailed(f"the script failed, so there is no plan.{advice} {result.message}".strip(), output)
-        if result.ending == "refused":
-            raise MemvizError(f"{result.message}.{advice}" if advice else result.message)
-        result.notes.blocked = blocked
-        result.notes.files, result.notes.refused = workspace.overlay.changed()[:_MAX_PATHS], refused[:_MAX_PATHS]
-        saved = folder / CAPTURE_FILE
-        return WorkerRun(result, codec.decode(saved.read_bytes()) if saved.exists() else None)
+        _show_the_log(output, tell)
+        blocked = _what_was_blocked(output, workspace)
+        _raise_if_failed(result, status, output, blocked)
+        assert result
+        discarded = workspace.overlay.changed()[:_MAX_PATHS]
+        result.notes += [*blocked, *(Note(NoteKind.DISCARDED_FILE, path) for path in discarded)]
+        if not (folder / CAPTURE_FILE).exists():
+            return WorkerRun(result, None)
+        return WorkerRun(result, codec.decode((folder / CAPTURE_FILE).read_bytes()))
+
+
+def _show_the_log(output: str, tell: Callable[[str], None]) -> None:
+    for line in output.splitlines():
+        if line.startswith(debug.PREFIX):
+            tell(line)
+
+
+def _what_was_blocked(output: str, workspace: Workspace) -> list[Note]:
+    writes = [*workspace.overlay.refused(), *_refused_in(output, workspace)][:_MAX_PATHS]
+    return [*workspace.overlay.journal.blocked(), *(Note(NoteKind.REFUSED_WRITE, write) for write in writes)]
+
+
+def _raise_if_failed(result: Result | None, status: int, output: str, blocked: list[Note]) -> None:
+    advice = sentences(blocked)
+    if not result:
+        raise ScriptFailed(" ".join([_how_it_died(status), *advice]), output)
+    if result.ending == "script failed":
+        told = ["the script failed, so there is no plan.", *advice, result.message]
+        raise ScriptFailed(" ".join(told).strip(), output)
+    if result.ending == "refused":
+        raise MemvizError(". ".join([result.message, *advice]))
+
+
+def _how_it_died(status: int) -> str:
+    if status >= 0:
+        return f"the script exited with status {status} before the plan was made."
+    message = f"the script was killed by {signal.Signals(-status).name} before the plan was made."
+    if status == -signal.SIGKILL:
+        return f"{message} The host may have run out of memory."
+    return message
 
 
 def _run(server: Server, folder: Path, env: dict[str, str], workspace: Workspace, tell: Callable[[str], None]) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.plan import Plan, PlanNotes, ValueSearch
+from lightning_memviz.model.notes import Note, NoteKind, of_kind
+from lightning_memviz.model.plan import Plan, ValueSearch
 from lightning_memviz.plan.launch import WorkerRun, run_worker
 from lightning_memviz.plan.protocol import Request, Result, Script
 from lightning_memviz.plan.search import Trial, largest_that_fits
@@ -38,8 +39,9 @@ class Planner:
         if self._has_room(low, high=True):
             return self._capture_of(low, high=True)
         high = self._run(has_high_allowance=True)  # torch may make room by emptying its cache
-        is_safe = self._has_room(high, high=True)
-        return self._capture_of(high if is_safe else low, high=is_safe)
+        if self._has_room(high, high=True):
+            return self._capture_of(high, high=True)
+        return self._capture_of(low, high=False)
 
     def attempt(self, **changes: Any) -> Capture:
         """A plan with the high allowance alone, for a search. ``changes`` are to the request.
@@ -50,7 +52,8 @@ class Planner:
         run = self._run(has_high_allowance=True, stretches=True, **changes)
         if not self._has_room(run, high=True) and run.result.has_allocator_settings:
             exact = self._run(has_high_allowance=True, **changes)
-            run = exact if self._has_room(exact, high=True) else run
+            if self._has_room(exact, high=True):
+                run = exact
         return self._capture_of(run, high=True)
 
     def largest(self, low: int, high: int, tell: Callable[[int, Capture | None], None]) -> Capture:
@@ -70,8 +73,9 @@ class Planner:
                 raise
             tell(value, capture)
             plan = _plan_of(capture)
-            # A job that fits may have kept more in its cache than it needs.
-            least = (Job([capture]).peak_bytes or 0) if plan.fits else plan.reserved_bytes
+            least = plan.reserved_bytes
+            if plan.fits:  # it may have kept more in its cache than it needs
+                least = Job([capture]).peak_bytes or 0
             return Trial(plan.fits, (least + plan.reserved_bytes) / 2 + plan.allowance_bytes - self._capacity)
 
         found = largest_that_fits(low, high, attempt)
@@ -119,23 +123,43 @@ class Planner:
         capture = run.capture or Capture.new(0, result.world_size)
         allowance, is_whole = _allowance_of(result, high), result.ending == "planned"
         fits = not failed and self._has_room(run, high=high)
-        exact = failed.notes if failed else PlanNotes()
-        notes = dataclasses.replace(
-            result.notes,
-            failed_allocation=exact.failed_allocation,
-            catches_the_failure=exact.catches_the_failure,
-            is_cut_short=not is_whole,
+        capture.setup.plan = Plan(
+            self.request.machine.gpu.name,
+            fits,
+            result.most_reserved,
+            allowance,
+            _notes_of(result, failed, fits=fits),
+            allowance=result.allowance,
+            communicators=result.communicators,
+            failed_allocation=failed.failed_allocation if failed else None,
+            scans=result.scans,
         )
-        capture.setup.plan = Plan(self.request.machine.gpu.name, fits, result.most_reserved, allowance, notes)
         capture.setup.capacity_bytes, capture.finished = self._capacity, True
-        for table in (table for trace in capture.traces for table in trace.tables if table.outside is not None):
-            table.outside = allowance
-        return dataclasses.replace(capture, failures=[]) if is_whole else capture
+        for trace in capture.traces:
+            for table in trace.tables:
+                if table.outside is not None:
+                    table.outside = allowance
+        if is_whole:
+            capture.failures = []
+        return capture
+
+
+def _notes_of(result: Result, failed: Result | None, *, fits: bool) -> list[Note]:
+    """Only a run at the real capacity tells how the job behaves there."""
+    left_out = {NoteKind.CATCHES_THE_FAILURE}
+    if not fits:
+        left_out |= {NoteKind.SMALLER_WORKSPACES, NoteKind.EMPTIES_THE_CACHE}
+    notes = [note for note in result.notes if note.kind not in left_out]
+    if failed:
+        notes += of_kind(failed.notes, NoteKind.CATCHES_THE_FAILURE)
+    if result.ending != "planned":
+        notes.append(Note(NoteKind.CUT_SHORT))
+    return notes
 
 
 def _allowance_of(result: Result, high: bool) -> int:
-    assert result.notes.allowance
-    return result.notes.allowance.high if high else result.notes.allowance.low
+    assert result.allowance
+    return result.allowance.size(high=high)
 
 
 def _plan_of(capture: Capture) -> Plan:

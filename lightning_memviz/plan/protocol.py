@@ -9,13 +9,16 @@ from typing import Literal
 
 import msgspec
 
-from lightning_memviz.model.plan import PlanNotes
+from lightning_memviz.model.failure import FailedAllocation
+from lightning_memviz.model.notes import Note
+from lightning_memviz.model.plan import Allowance, DataScan
 from lightning_memviz.plan.machine import Machine
 
 CAPTURE_FILE, OUTPUT_FILE, STACK_FILE, HEARTBEAT_FILE = "capture.json.gz", "output", "stack", "heartbeat"
 _REQUEST_FILE, _RESULT_FILE = "request.json", "result.json"
 GPUS_A_NODE = 8  # where `--fix` adds GPUs
 PROGRESS_FILE = "progress"  # each line is shown to the user
+Ending = Literal["planned", "out of memory", "script failed", "later epoch failed", "refused"]
 
 
 def stack_signal() -> int:
@@ -27,7 +30,7 @@ def stack_signal() -> int:
 class Script:
     """What `--fix` needs to know of it."""
 
-    loop: Literal["lightning", "transformers", "fabric", "accelerate", "torch"] = "torch"
+    loop: str = "torch"  # the name of its framework
     package: str = ""  # of the Trainer's or Fabric's strategies
     variable: str = "model"  # that holds the model; empty if each layer's name begins with its own
     batch_sizes: dict[str, int] = field(default_factory=dict)  # by stage; 0 if it cannot be changed from outside
@@ -78,13 +81,17 @@ class Request:
 
 @dataclass
 class Result:
-    ending: Literal["planned", "out of memory", "script failed", "later epoch failed", "refused"]
+    ending: Ending = "planned"
     message: str = ""  # why it was refused, or a hint at why the script failed
     world_size: int = 1
     most_reserved: int = 0
     has_allocator_settings: bool = False
     script: Script = field(default_factory=Script)
-    notes: PlanNotes = field(default_factory=PlanNotes)
+    allowance: Allowance | None = None
+    communicators: int = 0
+    failed_allocation: FailedAllocation | None = None
+    scans: list[DataScan] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         (folder / _RESULT_FILE).write_text(json.dumps(dataclasses.asdict(self)))
@@ -92,4 +99,6 @@ class Result:
     @classmethod
     def load(cls, folder: Path) -> "Result | None":
         file = folder / _RESULT_FILE
-        return msgspec.convert(json.loads(file.read_text()), cls) if file.exists() else None
+        if not file.exists():
+            return None
+        return msgspec.convert(json.loads(file.read_text()), cls)

@@ -3,7 +3,6 @@
 A block's time tells its line. Its size tells which of the tensors that were made at that line it is.
 """
 
-import linecache
 import math
 import sys
 from collections import defaultdict
@@ -62,7 +61,9 @@ class _Matcher:
         self._draft = draft
         self._chosen = set(np.flatnonzero(chosen).tolist())
         self._layer_names = list(draft.layers)
-        self._outer_lines = [line for line, _ in origins.threads[0].places[:1]]  # such as that of `trainer.fit`
+        # The user's own work just before an update, such as measuring the gradients, is in its phase too.
+        outer_lines = [line for line, _ in origins.threads[0].places[:1]]  # such as that of `trainer.fit`
+        self._update_lines = {None, *outer_lines, *origins.update_lines}
         self._times: list[int] = [*draft.times.tolist(), sys.maxsize]
 
         # Only the blocks that may be like a chosen one are looked at.
@@ -109,7 +110,7 @@ class _Matcher:
             if operator:
                 candidates = [_Candidate(operator.name, each) for each in operator.layouts if each.size == size]
                 yield from self._match(alike, blocks, candidates, operator.name)
-            elif phase == IN_OPTIMIZER and (line in self._outer_lines or _is_the_update(line)):
+            elif phase == IN_OPTIMIZER and line in self._update_lines:
                 yield from self._match(alike, blocks, self._updated.get(size, []), UPDATE)
             else:
                 for part, candidates in self._split(blocks, self._results_at(layer, phase, line, size)):
@@ -192,11 +193,6 @@ class _Matcher:
             return ""
         is_older = self._times[self._draft.blocks.allocated_at[block]] + _RESOLUTION < seen.call.time
         return f"input of {seen.call.name}" if seen.is_argument or is_older else seen.call.name
-
-
-def _is_the_update(line: Line | None) -> bool:
-    """The user's own work just before it, such as measuring the gradients, is in that phase too."""
-    return not line or "step" in linecache.getline(*line)
 
 
 def _layout_of(slices: list[StorageSlice]) -> Layout | None:

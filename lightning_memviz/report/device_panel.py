@@ -54,7 +54,7 @@ def _of_plan(job: Job, plan: Plan) -> Panel:
             [("reserved", plan.reserved_bytes, "by torch, at most")],
             [plan.reserved_bytes, " is reserved"],
         )
-    what = outside_torch(plan.notes)
+    what = outside_torch(plan)
     parts.append(("outside torch", plan.allowance_bytes, f"left for {what}"))
     sentence += [". With ", plan.allowance_bytes, f" for {what}, the job needs ", needed, " of the card's ", capacity]
     if needed > capacity:

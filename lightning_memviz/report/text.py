@@ -39,6 +39,11 @@ def show(text: str, stream: TextIO | None = None) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
+def show_on_stderr(text: str) -> None:
+    if sys.stderr:  # it is None in a job that was started with it closed
+        show(text, sys.stderr)
+
+
 def as_bytes(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
@@ -186,7 +191,7 @@ def _reserved(job: Job, batch: TracedBatch) -> list[str]:
     if plan := job.plan:
         allowance, needed = format_size(plan.allowance_bytes), format_size(plan.reserved_bytes + plan.allowance_bytes)
         reserved_at_most = f"  Reserved by torch: {format_size(plan.reserved_bytes)} at most"
-        return [f"{reserved_at_most}; with {allowance} for {outside_torch(plan.notes)}, the job needs {needed}"]
+        return [f"{reserved_at_most}; with {allowance} for {outside_torch(plan)}, the job needs {needed}"]
     reserved, outside = batch.run_reserved, batch.table.outside
     if reserved is None or job.failure:  # the post-mortem has the figures of its own moment
         return []

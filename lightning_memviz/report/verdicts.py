@@ -12,6 +12,7 @@ from lightning_memviz.model.units import format_size, layer_label, printable
 from lightning_memviz.report.sentences import plan_notes, savings
 from lightning_memviz.report.sentences.budget import advice
 from lightning_memviz.report.sentences.failure import first_line, held_in_all
+from lightning_memviz.report.sentences.gaps import about_gap
 from lightning_memviz.report.sentences.verdict import plan_outcome, plan_verdict
 from lightning_memviz.report.text import layer_lines, peak_location, run_headline
 
@@ -99,7 +100,7 @@ def check(job: Job, peak: int, limit: int, compared: Comparison | None, *, ran_o
     if ran_out:
         return "FAILED: the run ran out of memory. `lightning-memviz summary` has the post-mortem."
     if peak <= limit:
-        notes = {gap.message for capture in job.captures for gap in capture.gaps}
+        notes = {about_gap(gap) for capture in job.captures for gap in capture.gaps}
         notes.update(note.text for note in plan_notes(job))
         verdict = f"OK: the peak of {format_size(peak)} is within the limit of {format_size(limit)}."
         return "\n".join([verdict, *(f"Note: {printable(note)}" for note in sorted(notes))])

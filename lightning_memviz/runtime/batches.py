@@ -15,6 +15,7 @@ from lightning_memviz.capture.updates import UpdateCheck
 from lightning_memviz.findings.out_of_memory import FailedBatch
 from lightning_memviz.guard import Guard
 from lightning_memviz.model.capture import Capture, Trace
+from lightning_memviz.model.gaps import Gap, GapKind
 from lightning_memviz.model.labels import EPOCH_END, HOST, IN_FORWARD, IN_OTHER, SANITY_CHECK, TRAIN
 from lightning_memviz.model.position import Position
 from lightning_memviz.model.units import MIB
@@ -155,22 +156,15 @@ class Batches:
     def note_larger_untraced(self) -> None:
         """It matters only where no counter shows their peak."""
         capture = self._capture
-        capture.withdraw_gaps(_LARGER_BATCHES)
+        capture.withdraw_gaps(GapKind.HIDDEN_PEAK, GapKind.LARGER_BATCHES)
         if self._counter.shows_the_runs_peak:
             return
         if self._busiest_untraced:
             _, when = self._busiest_untraced
-            message = (
-                f"The true peak may be higher: more was allocated {when} than in any traced batch, and a higher peak "
-                "from before the run hides its peak. Call torch.cuda.reset_peak_memory_stats() before the run."
-            )
-            capture.note_gap(_LARGER_BATCHES, message)
+            capture.note_gap(Gap(GapKind.HIDDEN_PEAK, _LARGER_BATCHES, (when,)))
         if larger := self._schedule.larger_untraced():
-            listed = "; ".join(f"{shapes} in {stage}" for stage, shapes in larger.items())
-            message = (
-                f"The true peak may be higher: larger batches were not traced, to save time. The largest: {listed}."
-            )
-            capture.note_gap(_LARGER_BATCHES, message)
+            largest = tuple(f"{shapes} in {stage}" for stage, shapes in larger.items())
+            capture.note_gap(Gap(GapKind.LARGER_BATCHES, _LARGER_BATCHES, largest))
 
     def _read_counters(self, adapter: TrainingAdapter, running: _OpenBatch, trace: Trace | None) -> None:
         is_warmup = self._warmup.is_first(adapter, running.stage, running.shapes)
@@ -225,7 +219,7 @@ class Batches:
             global_step=progress.global_step,
             batch_idx=running.batch_idx,
             batch_size=running.batch_size or running.shapes.batch_size,
-            shapes=str(running.shapes) or None,
+            shapes=running.shapes.as_data(),
         )
 
     def _describe(self, running: _OpenBatch, trace: Trace | None) -> str:

@@ -1,7 +1,6 @@
 """One run on one rank. A front end says what is happening, and the recorder does the rest."""
 
 import functools
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
@@ -16,10 +15,12 @@ from lightning_memviz.findings import of_failure, out_of_memory
 from lightning_memviz.guard import Guard, warn
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.findings import Finding
+from lightning_memviz.model.gaps import Gap, GapKind, Reason
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.report import text
 from lightning_memviz.report.sentences import message_of, messages
+from lightning_memviz.report.sentences.gaps import about_reason
 from lightning_memviz.runtime.batches import Batches
 from lightning_memviz.runtime.leaks.watcher import LeakWatcher
 from lightning_memviz.runtime.monitor import Monitor
@@ -135,13 +136,12 @@ class Recorder:
         if call and self._batches.tracer:
             self._batches.tracer.calls.adopt(call)
 
-    def step_back(self, reason: str) -> None:
+    def step_back(self, reason: Reason) -> None:
         """From now on only the counters are read. Any thread may call this."""
         if not self._schedule.is_off:
             self._schedule.is_off = self._leaks.is_off = True
-            message = f"Only the counters were read from step {self.steps} on, because {reason}."
-            self._capture.note_gap("", message)
-            warn(f"reads only the counters from now on, because {reason}.")
+            self._capture.note_gap(Gap(GapKind.ONLY_COUNTERS, step=self.steps, reason=reason))
+            warn(f"reads only the counters from now on, because {about_reason(reason)}.")
 
     def trace_first_steps_again(self) -> None:
         """The steps so far had no optimizer."""
@@ -283,7 +283,7 @@ class Recorder:
             job = Job([replace(self._capture, failures=[failure])], whole=False)
             said, steps = messages(job)[0], text.next_steps(job)
         lines = [f"\n{text.post_mortem(said, self._capture.world_size)}", *filter(None, steps)]
-        text.show("\n  ".join(lines), sys.stderr)
+        text.show_on_stderr("\n  ".join(lines))
         return True
 
     def _forget_caught_errors(self) -> None:
@@ -310,5 +310,5 @@ class Recorder:
     def _abandon(self, cause: str) -> None:
         self._stop()
         self._batches.drop()
-        self._capture.note_gap("", f"Nothing was measured after an error at step {self._schedule.step}: {cause}")
+        self._capture.note_gap(Gap(GapKind.OWN_ERROR, names=(cause,), step=self.steps))
         self._publisher.send_last()

@@ -3,19 +3,21 @@
 import time
 from collections import Counter
 from enum import Enum
+from typing import Protocol
 
-from lightning_memviz.capture.adapter import TrainingAdapter
+from lightning_memviz import debug
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.model.labels import SANITY_CHECK, TRAIN
 from lightning_memviz.runtime.options import Options
 from lightning_memviz.runtime.traced_shapes import FAR_LARGER, TracedShapes
 
-MAX_BATCHES_A_STEP = 8  # and its last
-MAX_BATCHES_TO_FIRST_UPDATE = 128
-MAX_SKIPPED_UPDATES = 64
+MAX_BATCHES_A_STEP = 8  # and its last. The batches in between need no more than these.
+MAX_BATCHES_TO_FIRST_UPDATE = 128  # few jobs accumulate more, so after that no update can be observed
+MAX_SKIPPED_UPDATES = 64  # a GradScaler halves its scale each time, so it needs far fewer
 # Traces that the user did not ask for may take this long, and after that this share of the run.
 EXTRA_SECONDS, EXTRA_SHARE = 3.0, 0.01
-_FURTHER = 1.25  # into the run than the last trace, while memory grows
+_FURTHER = 1.25  # into the run than the last trace, while memory grows. That keeps the count of traces logarithmic.
+_MAX_UNTRACED = 8  # larger batches that are remembered for each stage
 _ACCUMULATING = "train, while accumulating"
 
 
@@ -25,6 +27,16 @@ class Decision(Enum):
     EXTRA = 3  # traced because it may set a new peak
 
 
+class Outlook(Protocol):
+    """The part of a training adapter that tells what is still to come."""
+
+    def is_last_of_step(self) -> bool | None: ...
+
+    def batches_left(self, batch_idx: int) -> int | None: ...
+
+    def has_another_epoch(self, batches_left: int) -> bool: ...
+
+
 class Schedule:
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -32,45 +44,42 @@ class Schedule:
         self.step = 0  # finished so far
         self.batches: Counter[str] = Counter()  # finished so far, by stage
         self.awaits_real_update = True  # a GradScaler skips the first updates, and the steps count all the same
+        self.memory_grows = False  # then each batch holds more than the one before
         self._first_steps = options.trace_steps
-        self._in_step = 0
+        self._in_step = 0  # the batches of the running step that have ended
         self._update_counter: int | None = None
         self._ever_updated = False
 
         self._traced: dict[str, TracedShapes] = {}  # by stage
         self._traced_steady_step = False
+        self._traced_at: Counter[str] = Counter()  # the count of batches at the last trace, by stage
         self._untraced: dict[str, list[BatchShapes]] = {}  # the latest that were larger, by stage
         self._repeat_shapes: tuple[str, BatchShapes] | None = None
         self._repeat_index: tuple[str, int | None] | None = None
-        self.memory_grows = False  # then each batch holds more than the one before
-        self._traced_at: Counter[str] = Counter()  # the count of batches at the last trace, by stage
         self._stage_asked_for: str | None = None
         self._step_asked_for: int | None = None
-        self._started, self._extra_seconds = time.monotonic(), 0.0
+        self._started = time.monotonic()
+        self._extra_seconds = 0.0
 
     @property
     def is_past_first_steps(self) -> bool:
         return self.step >= self._first_steps
 
-    def decide(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> Decision | None:
-        """None for a batch that is not traced."""
+    def decide(self, stage: str, batch_idx: int, shapes: BatchShapes, outlook: Outlook) -> Decision | None:
+        """Returns None for a batch that is not traced."""
         if self.is_off:
             return None
-        decision = self._as_asked(stage, adapter)
-        if stage == self._stage_asked_for:
-            self._stage_asked_for = None
-            return Decision.EXTRA
-        if decision is not Decision.TRACE and self._may_set_a_new_peak(stage, batch_idx, shapes, adapter):
-            return Decision.EXTRA
-        if decision is not Decision.TRACE and self.memory_grows and self._is_late_enough(stage, batch_idx, adapter):
-            return Decision.EXTRA
+        decision, why = self._decide(stage, batch_idx, shapes, outlook)
+        if decision:
+            debug.log("trace", f"{stage} batch {batch_idx} of step {self.step} is traced, because {why}")
         return decision
 
     def note_traced(self, stage: str, shapes: BatchShapes) -> None:
         if stage == TRAIN and not self.awaits_real_update and not self._traced_steady_step:
             # A batch from before the optimizer had its state says little about a later one of that size.
             self._traced_steady_step = True
-            self._traced.update((kind, TracedShapes()) for kind in (TRAIN, _ACCUMULATING) if kind in self._traced)
+            for kind in self._traced.keys() & {TRAIN, _ACCUMULATING}:
+                self._traced[kind] = TracedShapes()
         self._traced_at[stage] = self.batches[stage]
         self._traced.setdefault(self._kind(stage), TracedShapes()).add(shapes)
 
@@ -78,29 +87,31 @@ class Schedule:
         self._extra_seconds += seconds
 
     def expect_repeat(self, stage: str, batch_idx: int | None, shapes: BatchShapes) -> None:
-        """An untraced batch set a new peak. Trace the next with its shapes, and the next with its index."""
-        self._repeat_shapes, self._repeat_index = (stage, shapes), (stage, batch_idx)
+        """An untraced batch set a new peak. The next with its shapes is traced, and so is the next with its index."""
+        self._repeat_shapes = stage, shapes
+        self._repeat_index = stage, batch_idx
 
     def ask_for_trace(self, stage: str) -> None:
-        """Of the next batch of that stage."""
+        """Has the next batch of that stage traced."""
         self._stage_asked_for = stage
 
     def begin_first_steps(self) -> None:
-        self._first_steps, self.awaits_real_update = (
-            self._options.trace_steps and self.step + self._options.trace_steps,
-            True,
-        )
+        if self._options.trace_steps:
+            self._first_steps = self.step + self._options.trace_steps
+        self.awaits_real_update = True
 
     def trace_next(self, stage: str) -> bool:
-        """Of the step or the batch of evaluation that is about to begin. False in the middle of a step."""
+        """Has the step or the batch of evaluation traced that is about to begin. It refuses in the middle of a step."""
         if stage != TRAIN:
             self.ask_for_trace(stage)
-        elif not self._in_step:
-            self._step_asked_for = self.step
-        return stage != TRAIN or not self._in_step
+            return True
+        if self._in_step:
+            return False
+        self._step_asked_for = self.step
+        return True
 
     def larger_untraced(self) -> dict[str, BatchShapes]:
-        """By stage, the largest batch that exceeds all that were traced."""
+        """Returns, by stage, the largest batch that exceeds all that were traced."""
         found = {}
         for stage, batches in self._untraced.items():
             if larger := list(filter(self._traced[stage].is_exceeded_by, batches)):
@@ -108,7 +119,7 @@ class Schedule:
         return found
 
     def has_updated(self, counter: int | None) -> bool:
-        """Since the adapter's last update counter. Where it has none, each batch counts as an update."""
+        """Compares the adapter's update counter with its last. Where it has none, each batch counts as an update."""
         before, self._update_counter = self._update_counter, counter
         return counter is None or counter != before
 
@@ -118,61 +129,95 @@ class Schedule:
             return
         self._in_step += 1
         self._ever_updated |= updated
-        # Where no update can be observed, each batch is a step.
-        if not updated and (self._ever_updated or self.batches[TRAIN] < MAX_BATCHES_TO_FIRST_UPDATE):
+        if updated:
+            self.step += 1
+        elif not self._ever_updated and self.batches[TRAIN] >= MAX_BATCHES_TO_FIRST_UPDATE:
+            self.step += self._in_step  # no update can be observed, so each batch is a step
+        else:
             return
-        self.step += 1 if self._ever_updated else self._in_step
         self._in_step = 0
-        self.awaits_real_update &= update_was_skipped and self.step < MAX_SKIPPED_UPDATES
+        if not update_was_skipped or self.step >= MAX_SKIPPED_UPDATES:
+            self.awaits_real_update = False
         if self.awaits_real_update and self._first_steps:  # the real update is still to come, and one step after it
             self._first_steps = max(self._first_steps, self.step + 2)
 
+    def _decide(self, stage: str, batch_idx: int, shapes: BatchShapes, outlook: Outlook) -> tuple[Decision | None, str]:
+        if stage == self._stage_asked_for:
+            self._stage_asked_for = None
+            return Decision.EXTRA, "a trace of this stage was asked for"
+        asked = self._as_asked(stage, outlook)
+        if asked is not Decision.TRACE:
+            if self._may_set_a_new_peak(stage, batch_idx, shapes, outlook):
+                return Decision.EXTRA, f"it may set a new peak, with the shapes {shapes}"
+            if self.memory_grows and self._is_late_enough(stage, batch_idx, outlook):
+                return Decision.EXTRA, "memory grows, so the earlier traces are out of date"
+        if stage != TRAIN or not self.is_past_first_steps:
+            return asked, "it is among the first (trace_steps)"
+        return asked, "trace_every_n_steps or the command `trace` asks for this step"
+
     def _kind(self, stage: str) -> str:
         """The later batches of a step run beside the gradients of its first, so they need more for the same shapes."""
-        return _ACCUMULATING if stage == TRAIN and self._in_step else stage
+        if stage == TRAIN and self._in_step:
+            return _ACCUMULATING
+        return stage
 
-    def _as_asked(self, stage: str, adapter: TrainingAdapter) -> Decision | None:
+    def _as_asked(self, stage: str, outlook: Outlook) -> Decision | None:
         if stage != TRAIN:
-            is_early = stage != SANITY_CHECK and self.batches[stage] < self._options.trace_steps
-            return Decision.TRACE if is_early else None
-        every = self._options.trace_every_n_steps
-        is_due = self.step == self._step_asked_for or (every and self.step and not self.step % every)
-        if self.step >= self._first_steps and not is_due:
+            if stage != SANITY_CHECK and self.batches[stage] < self._options.trace_steps:
+                return Decision.TRACE
             return None
-        is_wanted = self._in_step < MAX_BATCHES_A_STEP or adapter.is_last_of_step()
-        return Decision.TRACE_IF_LAST if is_wanted is None else Decision.TRACE if is_wanted else None
+        if self.is_past_first_steps and not self._is_due():
+            return None
+        if self._in_step < MAX_BATCHES_A_STEP:
+            return Decision.TRACE
+        is_last = outlook.is_last_of_step()
+        if is_last is None:
+            return Decision.TRACE_IF_LAST
+        if is_last:
+            return Decision.TRACE
+        return None
+
+    def _is_due(self) -> bool:
+        every = self._options.trace_every_n_steps
+        if every and self.step and self.step % every == 0:
+            return True
+        return self.step == self._step_asked_for
 
     def _can_afford_more(self) -> bool:
         return self._extra_seconds < EXTRA_SECONDS + EXTRA_SHARE * (time.monotonic() - self._started)
 
-    def _is_late_enough(self, stage: str, batch_idx: int, adapter: TrainingAdapter) -> bool:
+    def _is_late_enough(self, stage: str, batch_idx: int, outlook: Outlook) -> bool:
         """The run's last batch is always traced. Earlier ones are while there is time for it."""
         if stage not in self._traced:
             return False
-        ends_an_epoch = adapter.batches_left(batch_idx) == 0
-        if ends_an_epoch and not adapter.has_another_epoch(0):
+        ends_an_epoch = outlook.batches_left(batch_idx) == 0
+        if ends_an_epoch and not outlook.has_another_epoch(0):
             return True
         is_further = self.batches[stage] >= _FURTHER * self._traced_at[stage]
         return (is_further or ends_an_epoch) and self._can_afford_more()
 
-    def _may_set_a_new_peak(self, stage: str, batch_idx: int, shapes: BatchShapes, adapter: TrainingAdapter) -> bool:
-        if not (traced := self._traced.get(kind := self._kind(stage))):
+    def _may_set_a_new_peak(self, stage: str, batch_idx: int, shapes: BatchShapes, outlook: Outlook) -> bool:
+        kind = self._kind(stage)
+        traced = self._traced.get(kind)
+        if not traced:
             return False
         is_larger = bool(shapes.shapes) and not traced.covers(shapes)  # a plain loop does not show its batch
-        if not (is_larger or self._repeat_shapes or self._repeat_index):
-            return False
-        repeats_shapes, repeats_index = self._repeat_shapes == (stage, shapes), self._repeat_index == (stage, batch_idx)
+        repeats_shapes = self._repeat_shapes == (stage, shapes)
+        repeats_index = self._repeat_index == (stage, batch_idx)
         if not (is_larger or repeats_shapes or repeats_index):
             return False
         if self._can_afford_more():
-            self._repeat_shapes = None if repeats_shapes else self._repeat_shapes
-            self._repeat_index = None if repeats_index else self._repeat_index
+            if repeats_shapes:
+                self._repeat_shapes = None
+            if repeats_index:
+                self._repeat_index = None
             return True
         if not traced.is_exceeded_by(shapes):
             return False
         # A jump is rare, and data that is sorted by length peaks at its end. The very last batch may be a short one.
-        if traced.is_exceeded_by(shapes, FAR_LARGER) or adapter.batches_left(batch_idx) in (0, 1):
+        if traced.is_exceeded_by(shapes, FAR_LARGER) or outlook.batches_left(batch_idx) in (0, 1):
             return True
-        earlier = [each for each in self._untraced.get(kind, ()) if not each.fits_in(shapes)]
-        self._untraced[kind] = sorted([*earlier, shapes], key=lambda each: each.elements)[-8:]
+        debug.log("trace", f"a larger batch of {shapes} is not traced, because traces have taken too much time")
+        others = [earlier for earlier in self._untraced.get(kind, ()) if not earlier.fits_in(shapes)]
+        self._untraced[kind] = sorted([*others, shapes], key=lambda each: each.elements)[-_MAX_UNTRACED:]
         return False

@@ -3,17 +3,18 @@
 import weakref
 from typing import Any
 
-from lightning_memviz.capture.sources.base import Unsupported
 from lightning_memviz.capture.tracer import Tracer
 from lightning_memviz.delivery.archive import Archive
 from lightning_memviz.guard import warn
 from lightning_memviz.model.capture import Capture, Trace
 from lightning_memviz.model.events import Recording
+from lightning_memviz.model.gaps import Gap, GapKind, Obstacle, Reason
 from lightning_memviz.model.job import TracedBatch, worst_of
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.position import Position
 from lightning_memviz.model.retention import trace_to_drop
 from lightning_memviz.replay import replay
+from lightning_memviz.report.sentences.gaps import about_reason
 from lightning_memviz.runtime.gaps import gaps
 from lightning_memviz.runtime.points import Points
 
@@ -25,7 +26,7 @@ class Traces:
         self._capture, self._archive = capture, archive
         self.points = Points(capture)
         self.worst: TracedBatch | None = None
-        self.unsupported: Unsupported | None = None  # why no events can be recorded in this run
+        self.unsupported: Reason | None = None  # why no events can be recorded in this run
         self._first_node: weakref.ref[Any] | None = None
         self._count = 0
         self._peaks: dict[int, int] = {}  # of the traces that are kept, by index
@@ -57,11 +58,12 @@ class Traces:
         if trace.position.stage == TRAIN and (trace.complete or len(capture.traces) == 1):
             tracer.facts.describe(capture.setup)
         self.worst = worst_of(filter(None, (self.worst, main)))
-        for location, message in gaps(tracer, main):
-            capture.note_gap(location, message)
-        if isinstance(tracer.not_recorded, Unsupported) and not self.unsupported:
-            self.unsupported = tracer.not_recorded
-            warn(f"{tracer.not_recorded}. Peaks and activations will no longer be measured.")
+        for gap in gaps(tracer, main):
+            capture.note_gap(gap)
+        reason = tracer.not_recorded
+        if reason and reason.obstacle is Obstacle.CHANGED_TORCH and not self.unsupported:
+            self.unsupported = reason
+            warn(f"{about_reason(reason)}. Peaks and activations will no longer be measured.")
 
         self._peaks[trace.index] = main.held
         if dropped := trace_to_drop(capture.traces, self._peaks):
@@ -73,9 +75,7 @@ class Traces:
         if (peak := self._on_main_device(trace).peak) and self.is_far_below(peak):
             self.keep(trace, tracer)
         elif tracer.not_recorded and self.worst and self.worst.peak is not None:
-            self._capture.note_gap(
-                "", f"The peak at the end of an epoch was not measured, because {tracer.not_recorded}."
-            )
+            self._capture.note_gap(Gap(GapKind.NO_PEAK_AFTER_AN_EPOCH, reason=tracer.not_recorded))
 
     def is_far_below(self, peak: int) -> bool:
         """Whether the traces fall clearly short of that peak. Without a measured trace, there is nothing to compare."""

@@ -1,7 +1,7 @@
 """Brings the JSON of an older capture up to date, one format version at a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_memviz.store import columns
@@ -69,9 +69,81 @@ def _failure_from_version_2(finding: Document, document: Document) -> Document:
 
 
 def _from_version_3(document: Document) -> None:
+    """Gaps and shapes were text, and a plan's notes were flags."""
+    document["gaps"] = [
+        {"kind": "verbatim", "location": gap["location"], "names": [gap["message"]]} for gap in document["gaps"]
+    ]
+    last_traces = [failure.get("last_trace") for failure in document["failures"]]
+    for holder in filter(None, [*document["traces"], *document["failures"], *last_traces]):
+        if position := holder.get("position"):
+            position["shapes"] = _shapes_from_text(position.get("shapes") or "")
     if plan := document["setup"].get("plan"):
-        notes = plan["notes"]
-        notes["blocked"] = [{"kind": "upload", "name": host} for host in notes.get("hosts", [])]
+        flags = plan["notes"]
+        plan["notes"] = list(_notes_from_flags(flags, plan, document["traces"]))
+        plan.update({key: flags[key] for key in _NOW_OF_THE_PLAN if key in flags})
+
+
+_SHAPE = re.compile(r"(?:^|, )(?:(.*?): )??(?:\[([\d, ]*)\]|(\d+) (strings|items|elements))(?=, |$)", re.DOTALL)
+_NOW_OF_THE_PLAN = ("allowance", "communicators", "failed_allocation", "scans")
+_FLAGS = {  # and the kind of note that each has become
+    "catches_the_failure": "catches_the_failure",
+    "is_cut_short": "cut_short",
+    "reloads_data": "reloads_data",
+    "cut_evaluation": "cut_evaluation",
+    "skipped_evaluation": "unread_loader",
+    "skipped_checkpoint": "skipped_checkpoint",
+    "skipped_batch_size_search": "skipped_tuner",
+    "fits_again": "fits_again",
+    "lacks_cudnn": "lacks_cudnn",
+}
+_LISTS = {
+    "verbatim": "verbatim",
+    "failed_hooks": "failed_hook",
+    "cudnn_gaps": "cudnn_gap",
+    "files": "discarded_file",
+    "hosts": "dropped_upload",
+    "refused": "refused_write",
+}
+
+
+def _shapes_from_text(text: str) -> list[Any]:
+    shapes = []
+    for match in _SHAPE.finditer(text):
+        name, sizes, length, items = match.groups()
+        shapes.append([name, [int(size) for size in re.findall(r"\d+", sizes or length or "")], items or ""])
+    return shapes
+
+
+def _notes_from_flags(flags: Document, plan: Document, traces: list[Document]) -> Iterator[Document]:
+    for flag, kind in _FLAGS.items():
+        if flags.get(flag):
+            yield {"kind": kind}
+    for key, kind in _LISTS.items():
+        yield from ({"kind": kind, "name": name} for name in flags.get(key, ()))
+    for read in flags.get("reads", ()):
+        yield {"kind": "value_read", "name": read["got"], "line": read["line"]}
+    if flags.get("lacks_kernels"):
+        yield {"kind": "lacks_kernels", "name": plan["gpu"]}
+    if flags.get("steps_awaited"):
+        yield {"kind": "seldom_optimizer", "number": flags["steps_awaited"]}
+
+    if plan["fits"] and flags.get("smaller_workspaces"):
+        yield {"kind": "smaller_workspaces"}
+    elif plan["fits"] and flags.get("retries"):
+        yield {"kind": "empties_the_cache"}
+
+    if flags.get("skipped_epochs") == "time":
+        yield {"kind": "slow_epochs", "number": flags["last_epoch"]}
+    elif flags.get("skipped_epochs"):
+        yield {"kind": "failed_epoch", "name": flags["skipped_epochs"], "number": flags["last_epoch"]}
+
+    stage, has_no_trainer = flags.get("stage", "fit"), flags.get("has_no_trainer")
+    if stage != "fit" and has_no_trainer:
+        yield {"kind": "only_inference"}
+    elif stage != "fit":
+        yield {"kind": "only_one_method", "name": stage}
+    elif has_no_trainer and all(trace["position"]["stage"] == "train" for trace in traces):
+        yield {"kind": "no_evaluation"}
 
 
 # Each changes a document in place, from its version to the next.

@@ -12,6 +12,7 @@ from lightning_memviz.model import findings
 from lightning_memviz.model.blocks import MAX_NUMBER, Column
 from lightning_memviz.model.capture import Cache, Card, DenseEmbedding, Waiting
 from lightning_memviz.model.failure import Failure
+from lightning_memviz.model.gaps import Gap
 from lightning_memviz.model.plan import Plan
 
 MAX_WORLD_SIZE = 2**20
@@ -88,7 +89,7 @@ class StoredPosition(Struct):
     global_step: Count = None
     batch_idx: Count = None
     batch_size: Count = None
-    shapes: str | None = None
+    shapes: tuple[tuple[str | None, tuple[Integer, ...], str], ...] = ()
 
 
 class StoredTrace(Struct, kw_only=True):
@@ -141,11 +142,6 @@ class StoredFinding(Struct):
     details: Any  # an object with one key of DETAILS
 
 
-class StoredGap(Struct):
-    location: str
-    message: str
-
-
 class StoredPoint(Struct):
     label: str
     step: Integer
@@ -175,6 +171,6 @@ class StoredCapture(Struct, kw_only=True):
     points: list[StoredPoint]
     counter_peak: StoredCounterPeak | None = None
     failures: list[Failure]
-    gaps: list[StoredGap]
+    gaps: list[Gap]
     findings: list[StoredFinding]
     growth: list[StoredGrowth] = field(default_factory=list)

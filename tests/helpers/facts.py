@@ -4,8 +4,10 @@ from helpers import MIB
 from helpers.tables import Row, capture_of, table
 from lightning_memviz.model import findings as kinds
 from lightning_memviz.model.failure import FailedAllocation, Failure, HeldSummary, IdleMemory, LikeTensors, TracedPeak
-from lightning_memviz.model.plan import Allowance, Blocked, DataScan, Edit, Fix, Plan, PlanNotes, ValueRead
-from lightning_memviz.model.position import Position
+from lightning_memviz.model.gaps import Gap, GapKind
+from lightning_memviz.model.notes import Note, NoteKind
+from lightning_memviz.model.plan import Allowance, DataScan, Edit, Fix, Plan
+from lightning_memviz.model.position import Position, Shape
 
 KEPT, LEFT = kinds.Kept(96 * MIB, graph=64 * MIB), kinds.TimeLeft(1200, 600.0)
 DETAILS = [
@@ -22,7 +24,7 @@ ALLOCATION = FailedAllocation("cuda:0", 700 * MIB, 500 * MIB, "forward", "net.2"
 FAILURE = Failure(
     0,
     ALLOCATION,
-    Position("train", 5, batch_idx=11, shapes="[16, 32]"),
+    Position("train", 5, batch_idx=11, shapes=(Shape(None, (16, 32)),)),
     HeldSummary(
         True,
         [("activations", 60 * MIB), ("retained", 4 * MIB)],
@@ -33,21 +35,20 @@ FAILURE = Failure(
     TracedPeak(Position("train", 2, batch_size=16), 50 * MIB),
     IdleMemory(300 * MIB, 500 * MIB, is_to_blame=True, expandable_segments=False),
 )
-NOTES = PlanNotes(
-    Allowance(2**29, 2**30, "estimate"),
-    failed_allocation=ALLOCATION,
-    scans=[DataScan("train", 9, 9, shapes_vary=True)],
-    reads=[ValueRead("model.py:9", "guess")],
-    files=["/project/last.ckpt"],
-    blocked=[Blocked("upload", "hub")],
-    refused=["/data/huge.h5"],
-)
+NOTES = [
+    Note(NoteKind.DISCARDED_FILE, "/project/last.ckpt"),
+    Note(NoteKind.DROPPED_UPLOAD, "hub"),
+    Note(NoteKind.REFUSED_WRITE, "/data/huge.h5"),
+    Note(NoteKind.VALUE_READ, "guess", line="model.py:9"),
+]
 FIX = Fix([Edit("checkpointing", "code", 2)], [], 3, True, MIB, 2**28, 2**29, [2**28], 1, "plan/fixed")
 
 
 def capture_with_every_kind():
-    capture = capture_of(table("forward", Row(1, "parameters")), plan=Plan("H100", False, 2**30, 2**29, NOTES, FIX))
+    allowance, scans = Allowance(2**29, 2**30, "estimate"), [DataScan("train", 9, 9, shapes_vary=True)]
+    plan = Plan("H100", False, 2**30, 2**29, NOTES, FIX, allowance=allowance, failed_allocation=ALLOCATION, scans=scans)
+    capture = capture_of(table("forward", Row(1, "parameters")), plan=plan)
     capture.findings = [kinds.Finding(code, 0, str(at), MIB, each) for at, (code, each) in enumerate(DETAILS)]
     capture.failures = [FAILURE]
-    capture.note_gap("net", "Its layers were not measured.")
+    capture.note_gap(Gap(GapKind.VERBATIM, "net", ("Its layers were not measured.",)))
     return capture

@@ -305,7 +305,7 @@ def test_a_missing_private_call_leaves_the_tensor_scan(name, monkeypatch, recwar
 def test_a_device_that_reports_no_events_is_not_measured(monkeypatch):
     """A fake, as there is no Mac here: the scan and the counters are told that the job is on `mps`."""
     monkeypatch.setattr("lightning_memviz.capture.scan.result.HOST", "mps:0")
-    monkeypatch.setattr("lightning_memviz.lightning_adapter.LightningAdapter.device", torch.device("mps:0"))
+    monkeypatch.setattr("lightning_memviz.frameworks.lightning.adapter.LightningAdapter.device", torch.device("mps:0"))
     for name, size in (("current_allocated", 2**20), ("driver_allocated", 2**21), ("recommended_max", 2**30)):
         monkeypatch.setattr(torch.mps, f"{name}_memory", lambda size=size: size)
     profile = fit(log_every_n_steps=1).profile
@@ -331,7 +331,7 @@ def broken(*args, **kwargs):
 
 
 FAULTS = [
-    "lightning_memviz.lightning_adapter.LightningAdapter.default_folder",
+    "lightning_memviz.frameworks.lightning.adapter.LightningAdapter.default_folder",
     "lightning_memviz.capture.tracer.BackwardTracer",
     "lightning_memviz.capture.scan.scanner.TensorScanner.gradients",
     "lightning_memviz.runtime.traces.replay",

@@ -19,6 +19,7 @@ from lightning_memviz.capture.scan.containers import ContainerWalk, forget_conta
 from lightning_memviz.capture.torch_private.autograd import MAX_VISITED_NODES, saved_by
 from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRAPPER_STATE, module_contents
 from lightning_memviz.guard import raise_if_from_a_signal
+from lightning_memviz.model.quoting import mask_tokens
 
 MAX_SECONDS = 0.25
 _MIN_STEPS = 5000
@@ -76,7 +77,7 @@ class AttributePath:
             if path.layer is not None and not whole:
                 break
             is_key = path.parent is not None and path.owner is None
-            steps.append(f"[{json.dumps(path.key, ensure_ascii=False)}]" if is_key else f".{path.key}")
+            steps.append(f"[{json.dumps(mask_tokens(path.key), ensure_ascii=False)}]" if is_key else f".{path.key}")
         return "".join(reversed(steps)).removeprefix(".")
 
 

@@ -7,6 +7,7 @@ from lightning_memviz.capture.calls import CallTracer
 from lightning_memviz.capture.sources.base import EventSource, NotRecorded
 from lightning_memviz.capture.sources.cpu_profiler import CpuProfiler
 from lightning_memviz.capture.sources.cuda_history import CudaHistory
+from lightning_memviz.model.gaps import Obstacle
 from lightning_memviz.model.labels import HOST
 
 
@@ -16,7 +17,7 @@ def source_for(adapter: TrainingAdapter, calls: CallTracer) -> EventSource:
     if device.type == "cuda":  # ROCm too
         return CudaHistory(device, calls)
     if device.type != HOST:
-        raise NotRecorded(f"the allocator of {device} reports no events")
+        raise NotRecorded(Obstacle.NO_EVENTS, str(device))
     if rival := adapter.other_profiler():
-        raise NotRecorded(f"{rival} was in use, and torch allows one profiler at a time")
+        raise NotRecorded(Obstacle.OTHER_PROFILER, rival)
     return CpuProfiler()

@@ -10,14 +10,15 @@ from lightning_memviz.capture.clock import Clock
 from lightning_memviz.capture.torch_private import SUPPORTED
 from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
+from lightning_memviz.model.gaps import Obstacle, Reason
 
 
 class NotRecorded(Exception):
-    """The allocator's events of this batch could not be recorded. The message says why."""
+    """The allocator's events of this batch could not be recorded. Keep its reason: its traceback holds frames."""
 
-
-class Unsupported(NotRecorded):
-    """They cannot be recorded later in this run either."""
+    def __init__(self, obstacle: Obstacle, name: str = "") -> None:
+        super().__init__(obstacle, name)
+        self.reason = Reason(obstacle, name)
 
 
 class EventSource(ABC):
@@ -43,16 +44,15 @@ class EventSource(ABC):
 
 def require_few_enough(events: int) -> None:
     if events > MAX_EVENTS:
-        raise NotRecorded(f"a batch was too long to trace: it passed the limit of {MAX_EVENTS:,} events")
+        raise NotRecorded(Obstacle.TOO_LONG, f"{MAX_EVENTS:,}")
 
 
 @contextlib.contextmanager
 def private_api() -> Iterator[None]:
-    """Turns the failure of a private call of torch's into ``Unsupported``."""
+    """Turns the failure of a private call of torch's into ``NotRecorded``."""
     try:
         yield
     except (AttributeError, KeyError, TypeError, RuntimeError) as error:
         raise_if_from_a_signal(error)
-        raise Unsupported(
-            f"torch {torch.__version__} did not work as expected ({error!r}); torch {SUPPORTED} are supported"
-        ) from error
+        details = f"{error!r} in torch {torch.__version__}; torch {SUPPORTED} are supported"
+        raise NotRecorded(Obstacle.CHANGED_TORCH, details) from error

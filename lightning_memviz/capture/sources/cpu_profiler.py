@@ -26,9 +26,9 @@ from lightning_memviz.capture.torch_private.profiler import (
     stop_profiler,
 )
 from lightning_memviz.model.events import DeviceEvents
+from lightning_memviz.model.gaps import Obstacle, Reason
 from lightning_memviz.model.labels import HOST
 
-_TAKEN_OVER = "another profiler was started in mid-batch"
 _starting = threading.Lock()
 _of_this_thread = threading.local()
 
@@ -42,7 +42,7 @@ class CpuProfiler(EventSource):
         self.clock = Clock()
         self._thread = threading.get_ident()
         self._recorded = DeviceEvents()
-        self._lost: NotRecorded | None = None
+        self._lost: Reason | None = None
         self._paused = self._has_kineto = False
         self._log_level = cpp_log_level().value
         self._patches: list[patching.Patch] = []
@@ -50,10 +50,10 @@ class CpuProfiler(EventSource):
     @override
     def start(self) -> None:
         if threading.current_thread().daemon:
-            raise NotRecorded("training runs in a daemon thread, where torch's profiler would crash at exit")
+            raise NotRecorded(Obstacle.DAEMON_THREAD)
         with _starting, private_api():
             if CpuProfiler.running or _is_another_in_use():
-                raise NotRecorded("another profiler was in use, and torch allows one at a time")
+                raise NotRecorded(Obstacle.OTHER_PROFILER, "another profiler")
             CpuProfiler.running = self  # first, so that `stop` finds the session if Ctrl-C arrives now
             _follow_forks()
             start_profiler()
@@ -79,7 +79,7 @@ class CpuProfiler(EventSource):
         if CpuProfiler.running is not self:
             return
         if threading.get_ident() != self._thread:
-            self._lost = NotRecorded("the thread that trains did not finish its batch")
+            self._lost = Reason(Obstacle.UNFINISHED_THREAD)
             return
         while self._patches:
             self._patches.pop().undo()
@@ -88,8 +88,8 @@ class CpuProfiler(EventSource):
                 result = self._end_session()
                 CpuProfiler.running = None
                 read_host_events(result, self._recorded)
-        except NotRecorded as reason:
-            self._lost = type(reason)(str(reason))
+        except NotRecorded as error:
+            self._lost = error.reason
         CpuProfiler.running, cpp_log_level().value = None, self._log_level
         self.clock.calibrate()
 
@@ -109,12 +109,12 @@ class CpuProfiler(EventSource):
             self._paused = False
             try:
                 self.start()
-            except NotRecorded as reason:
-                self._lost = type(reason)(str(reason))
+            except NotRecorded as error:
+                self._lost = error.reason
 
     def _end_session(self) -> Any:
         if not profiler_is_recording():
-            raise NotRecorded(_TAKEN_OVER)
+            raise NotRecorded(Obstacle.PROFILER_IN_MID_BATCH)
         if self._has_kineto:
             return stop_profiler()
         # A profiler on another thread has taken Kineto's trace. Each of the two sessions needs one to end.
@@ -127,7 +127,7 @@ class CpuProfiler(EventSource):
 
     def _raise_if_lost(self, expected_events: int) -> None:
         if self._lost:
-            raise type(self._lost)(str(self._lost))
+            raise NotRecorded(self._lost.obstacle, self._lost.name)
         require_few_enough(len(self._recorded.events) + expected_events)
 
     def _give_way(self, *args: Any, **kwargs: Any) -> None:
@@ -136,7 +136,7 @@ class CpuProfiler(EventSource):
         elif self._has_kineto:
             self._has_kineto = False
             release_kineto()
-        self._lost = NotRecorded(_TAKEN_OVER)
+        self._lost = Reason(Obstacle.PROFILER_IN_MID_BATCH)
 
 
 def _is_another_in_use() -> bool:

@@ -22,6 +22,7 @@ from lightning_memviz.capture.torch_private.allocator import (
     take_snapshot,
 )
 from lightning_memviz.model.events import MAX_EVENTS, DeviceEvents
+from lightning_memviz.model.gaps import Obstacle
 from lightning_memviz.replay import allocator_history
 
 # The allocator scales its times along a line from the loading of torch to the snapshot. This is the nearest to that.
@@ -45,7 +46,7 @@ class CudaHistory(EventSource):
     def start(self) -> None:
         with private_api():
             if (backend := torch.cuda.get_allocator_backend()) != "native":
-                raise NotRecorded(f"the allocator of {self._device}, {backend}, reports no events")
+                raise NotRecorded(Obstacle.OTHER_ALLOCATOR, f"{self._device}, {backend}")
             self._first_sizes = allocator_history.block_sizes(current_segments())
             if history_is_on():
                 self._users_since = now()
@@ -69,7 +70,7 @@ class CudaHistory(EventSource):
     @override
     def read(self) -> dict[str, DeviceEvents]:
         if self._replays_graphs:
-            raise NotRecorded("the batch replays a CUDA graph, whose allocations make no events")
+            raise NotRecorded(Obstacle.CUDA_GRAPH)
         self.check(0)
         with private_api():
             counts = counters.event_counts(self._device)
@@ -80,7 +81,7 @@ class CudaHistory(EventSource):
 
         recorded = devices.setdefault(str(self._device), DeviceEvents(initial={}))
         if self._calls.was_displaced and recorded.private_pool_bytes:
-            raise NotRecorded("the batch may replay a CUDA graph, whose allocations make no events")
+            raise NotRecorded(Obstacle.POSSIBLE_CUDA_GRAPH)
         self._check_against(counts, recorded)
         return devices
 
@@ -104,12 +105,9 @@ class CudaHistory(EventSource):
         before, sizes = self._counts_at_start, [size for size in recorded.sizes() if size > 0]
         frees = len(recorded.events) - len(sizes)
         if len(sizes) < counts.allocations - before.allocations or frees < counts.frees - before.frees:
-            raise NotRecorded(
-                "your own recording of the allocator's history does not hold the whole batch "
-                '(it needs enabled="all" and a larger max_entries, and must stay on)'
-            )
+            raise NotRecorded(Obstacle.SHORT_HISTORY)
         if sum(sizes) < counts.allocated_bytes - before.allocated_bytes:
-            raise NotRecorded("the sizes in the allocator's history do not add up to its counters")
+            raise NotRecorded(Obstacle.WRONG_SIZES)
 
     def _find_workspaces(self, snapshot: allocator_history.Snapshot, devices: dict[str, DeviceEvents]) -> None:
         sizes = blas_workspace_sizes(self._device)

@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_memviz import patching
 from lightning_memviz.capture.torch_private import C, Functions
+from lightning_memviz.guard import Guard
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -61,7 +62,7 @@ def _skip(code: types.CodeType) -> None:
 
 def hide_patches_from_dynamo() -> None:
     """All patches share a few functions, which Dynamo would compile again for each target."""
-    for code in patching.relaying_code():
+    for code in (*patching.relaying_code(), Guard.run.__code__):
         _skip(code)
 
 

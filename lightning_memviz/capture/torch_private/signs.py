@@ -120,6 +120,20 @@ def before_each_backward(listener: Callable[[], None]) -> patching.Patch:
     return patching.replace(BACKWARD_START, make)
 
 
+def after_method(target: patching.Target, listener: Callable[[Any], None]) -> None:
+    """The listener gets the object after each call, unless Dynamo is tracing that."""
+    tell = outside_dynamo(listener)
+
+    def call(method: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if not is_dynamo_compiling():
+            tell(self)
+        return result
+
+    hide_from_dynamo(call)
+    patching.wrap(target, call)
+
+
 def is_in_another_optimizer() -> bool:
     """In a hook of an optimizer's step: whether that was called by another's, as ZeroRedundancyOptimizer does."""
     optimizers = set()

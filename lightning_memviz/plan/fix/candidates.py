@@ -9,12 +9,11 @@ from lightning_memviz.findings.estimates import is_float32
 from lightning_memviz.findings.large_logits import LargeLogits
 from lightning_memviz.findings.what_if import advised_batches
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import ACTIVATIONS, PARAMETERS, TRAIN
+from lightning_memviz.model.labels import ACTIVATIONS, PARAMETERS, TRAIN, VALIDATE
 from lightning_memviz.model.view import TableView
 from lightning_memviz.plan.fix.search import EXPANDABLE, Choice, Option
 from lightning_memviz.plan.protocol import Changes, Script
 
-VALIDATE = "validate"
 REPLAYED = {  # the finding whose replay each of these has
     "fused_optimizer": "optimizer_temporaries",
     "free_gradients": "stale_gradients",

@@ -3,9 +3,9 @@
 from importlib import resources
 from typing import Any
 
-from lightning_memviz.model.labels import TRAIN
+from lightning_memviz.model.labels import TRAIN, VALIDATE
 from lightning_memviz.model.plan import Edit
-from lightning_memviz.plan.fix.candidates import VALIDATE, Candidates
+from lightning_memviz.plan.fix.candidates import Candidates
 from lightning_memviz.plan.fix.search import Choice
 from lightning_memviz.plan.protocol import GPUS_A_NODE, Changes, Script
 
@@ -47,7 +47,7 @@ class _Snippets:
     def __init__(self, candidates: Candidates, changes: Changes) -> None:
         self._candidates, self._changes = candidates, changes
         self._script: Script = candidates.script
-        self._loop, self._owner = self._script.loop, _OWNERS.get(self._script.loop, "")
+        self._loop, self._owner = self._script.loop.replace("deepspeed", "torch"), _OWNERS.get(self._script.loop, "")
 
     def fused_optimizer(self) -> str:
         names = dict.fromkeys(self._candidates.setup.unfused_optimizers)

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from lightning_memviz import debug
 from lightning_memviz.model.units import MIB
 
 Choice = tuple[int, ...]
@@ -163,6 +164,7 @@ class FixSearch:
         used = [at for at, level in enumerate(choice) if level]
         untried = [at for at in used if not any(other[at] for other in self._known)] or used
         self.failed[name := self._options[untried[-1]].name] = outcome
+        debug.log("fix", f"{name} is dropped, because a plan with it ended in {outcome}")
         self._suspects = [*(each for each in self._suspects if self.failed[each] == outcome), name]
         if len(untried) == 1:
             self._clear_suspects()

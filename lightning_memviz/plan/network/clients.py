@@ -5,10 +5,11 @@ import ctypes
 import functools
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from lightning_memviz import patching
 from lightning_memviz.frames import is_installed, is_model_code, running_frames
@@ -87,7 +88,8 @@ _HTTP_CHECK = ctypes.CFUNCTYPE(ctypes.c_int)(_is_an_http_client)
 def _tell_the_line() -> None:
     """Without a line of the user's own code, the library takes the one that started this process."""
     line = ""
-    for frame in running_frames():
+    # A library's own thread, such as fsspec's, works for the main one.
+    for frame in (*running_frames(), *running_frames(threading.main_thread().ident)):
         file = frame.f_code.co_filename
         if is_model_code(frame) and not is_installed(file) and os.path.isfile(file):
             line = f"{file}:{frame.f_lineno}"
@@ -198,8 +200,19 @@ async def _aiohttp_request(send: Callable[..., Any], session: Any, method: str, 
             response = await send(to_the_sink, method, f"http://{host}:{port}", headers=_own_headers(headers))
             await response.content.wait_eof()
             return response
+    if method.upper() in ("GET", "HEAD") or not options.get("allow_redirects", True):
+        with _connecting():
+            return await send(session, method, str_or_url, **options)
+    # aiohttp would repeat this request wherever it is redirected to, so each of those steps is taken here.
     with _connecting():
-        return await send(session, method, str_or_url, **options)
+        response = await send(session, method, str_or_url, **{**options, "allow_redirects": False})
+    if response.status not in (301, 302, 303, 307, 308) or "Location" not in response.headers:
+        return response
+    response.release()
+    target = urljoin(str(response.url), response.headers["Location"])
+    if response.status in (307, 308):
+        return await _aiohttp_request(send, session, method, target, **options)
+    return await _aiohttp_request(send, session, "GET", target)
 
 
 def _own_headers(headers: Any) -> dict[str, str]:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_memviz.model.plan import Blocked
+from lightning_memviz.model.notes import Note, NoteKind
 
 CHANGED, OPENED, REFUSED_WRITE = b"C", b"O", b"R"  # each with a path. What was opened for writing may be unchanged.
 _CONNECTION, _UPLOAD = b"N", b"U"  # each with three lines: the host, the port and the script's line
@@ -22,11 +22,12 @@ class Journal:
         texts = [entry[1:] for entry in self.file.read_bytes().split(b"\0") if entry.startswith(kind)]
         return list(dict.fromkeys(map(os.fsdecode, texts)))
 
-    def blocked(self) -> list[Blocked]:
-        found = [Blocked("connection", *_destination(entry)) for entry in self.entries(_CONNECTION)]
-        found += [Blocked("upload", *_destination(entry)) for entry in self.entries(_UPLOAD)]
-        found += [Blocked("confined", path) for path in self.entries(_CONFINED)]
-        found += [Blocked("not started", path) for path in self.entries(_NOT_STARTED)]
+    def blocked(self) -> list[Note]:
+        """Returns what the script tried over the network, and the programs that had to be held back."""
+        found = [Note(NoteKind.REFUSED_CONNECTION, *_destination(entry)) for entry in self.entries(_CONNECTION)]
+        found += [Note(NoteKind.DROPPED_UPLOAD, *_destination(entry)) for entry in self.entries(_UPLOAD)]
+        found += [Note(NoteKind.CONFINED_PROGRAM, path) for path in self.entries(_CONFINED)]
+        found += [Note(NoteKind.REFUSED_PROGRAM, path) for path in self.entries(_NOT_STARTED)]
         return found[:_MAX_BLOCKED]
 
 

@@ -11,6 +11,7 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every 
 _GET_VERSION = _PATH_BENEATH = 1
 _SET_NO_NEW_PRIVILEGES = 38
 _WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF << 4, 1 << 13, 1 << 14
+GUARDS_MOVES, GUARDS_TRUNCATION = 2, 3  # the versions that added those
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 
 
@@ -35,8 +36,12 @@ def writing_only_in(folders: Iterable[Path]) -> Iterator[Callable[[], None] | No
     if not (known := version()):
         yield None
         return
-    of_files = _WRITE_FILE | _TRUNCATE * (known >= 3)
-    rights = of_files | _REMOVE_AND_MAKE | _REFER * (known >= 2)
+    of_files = _WRITE_FILE
+    if known >= GUARDS_TRUNCATION:
+        of_files |= _TRUNCATE
+    rights = of_files | _REMOVE_AND_MAKE
+    if known >= GUARDS_MOVES:
+        rights |= _REFER
     devices = filter(Path.exists, [Path("/proc"), *(Path("/dev", name) for name in _DEVICES)])
 
     def restrict() -> None:

@@ -267,6 +267,19 @@ EXECUTES_A_LIST(execl, 0, 0) EXECUTES_A_LIST(execlp, 1, 0) EXECUTES_A_LIST(execl
     }
 SPAWNS(posix_spawn, 0) SPAWNS(posix_spawnp, 1)
 
+/* The child would open this inside the C library. So the file is made ready here, and the child gets its actual path. */
+EXPORT(posix_spawn_file_actions_addopen, (void *actions, int descriptor, const char *path, int flags, mode_t mode)) {
+    struct place place;
+    if (find(AT_FDCWD, path, 1, &place)) return errno;
+    int is_a_file = place.where == MISSING || S_ISREG(place.status.st_mode);
+    if (is_a_file && ((flags & O_ACCMODE) != O_RDONLY || flags & (O_TRUNC | O_CREAT))) {
+        int file = open_in_view(AT_FDCWD, path, (flags & ~O_ACCMODE) | O_WRONLY | O_CLOEXEC, mode);
+        if (file < 0 || close(file) || find(AT_FDCWD, path, 1, &place)) return errno;
+        flags &= ~O_EXCL;
+    }
+    return (int)CALL_NEXT(posix_spawn_file_actions_addopen, actions, descriptor, place.actual, flags, mode);
+}
+
 /* These two start their shell inside the C library, with this process's own environment. */
 static void restore_our_variables(void) {
     OUR_ENVIRONMENT(environ);

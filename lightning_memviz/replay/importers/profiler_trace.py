@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.capture import Capture, Setup, Trace
 from lightning_memviz.model.events import BackwardNode, DeviceEvents, Event, LayerCall, OptimizerStep, Recording, Span
+from lightning_memviz.model.gaps import Gap, GapKind
 from lightning_memviz.model.labels import HOST, TRAIN
 from lightning_memviz.model.position import Position
 from lightning_memviz.replay import replay
@@ -120,13 +121,10 @@ class _Reader:
         if not capture.traces:
             raise MemvizError("the trace has no memory events within its profiler steps")
 
-        message = (
-            "A profiler trace has no tensor scan, so parameters, gradients and optimizer state are all in `other`. "
-            "On the host, torch counts only what was allocated while a profiler ran."
-        )
-        if not self._modules:
-            message += " It names no layers either: record it with with_stack=True for those."
-        capture.note_gap("", message)
+        if self._modules:
+            capture.note_gap(Gap(GapKind.PROFILER_TRACE))
+        else:
+            capture.note_gap(Gap(GapKind.PROFILER_TRACE_WITHOUT_LAYERS))
         return capture
 
     def _step_ranges(self, other_times: list[int]) -> list[_ProfilerStep]:

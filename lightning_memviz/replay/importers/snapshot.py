@@ -8,6 +8,7 @@ from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.capture import Capture, Setup, Trace
 from lightning_memviz.model.events import PhaseChange, Recording
 from lightning_memviz.model.failure import FailedAllocation
+from lightning_memviz.model.gaps import Gap, GapKind
 from lightning_memviz.model.labels import (
     IN_BACKWARD,
     IN_FORWARD,
@@ -62,13 +63,9 @@ def _capture(snapshot: Snapshot, name: str) -> tuple[Capture, list[FailedAllocat
     capture.traces.append(Trace(0, Position(TRAIN, 0), tables, complete=not failures))
 
     if any(table.measured for table in tables):
-        message = (
-            "A snapshot names no layers and no steps, so all of it is one batch. "
-            "What lives long, such as parameters, gradients and optimizer state, is in `other`."
-        )
+        capture.note_gap(Gap(GapKind.SNAPSHOT))
     else:
-        message = "The snapshot has no history, and so no peak: call torch.cuda.memory._record_memory_history() first."
-    capture.note_gap("", message)
+        capture.note_gap(Gap(GapKind.SNAPSHOT_WITHOUT_HISTORY))
     return capture, failures
 
 

@@ -6,13 +6,13 @@ from lightning_memviz.findings import diagnose
 from lightning_memviz.findings.budget import to_fit
 from lightning_memviz.findings.missing_ranks import MissingRanks
 from lightning_memviz.findings.what_if import Advice
-from lightning_memviz.model.capture import Gap
 from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.findings import Finding, Verbatim
+from lightning_memviz.model.gaps import Gap
 from lightning_memviz.model.job import DamagedFile, Job
 from lightning_memviz.model.labels import NOT_MEASURED
 from lightning_memviz.model.units import format_ranks
-from lightning_memviz.report.sentences import failure, growth, plan, savings
+from lightning_memviz.report.sentences import failure, gaps, growth, plan, savings
 from lightning_memviz.report.sentences.budget import whether_enough, would_have_done
 
 
@@ -69,7 +69,7 @@ def _sentences(details: object) -> list[str]:
         case Failure():
             return ["\n".join(failure.post_mortem(details))]
         case Gap():
-            return [details.message]
+            return [gaps.about_gap(details)]
         case DamagedFile():
             return [f"A file of rank {details.rank} was left out.", details.error]
         case MissingRanks():

@@ -23,7 +23,7 @@ def budget(job: Job, way: Budget) -> str:
 
 
 def where_it_would_fail(job: Job) -> list[str]:
-    failed = job.plan and job.plan.notes.failed_allocation
+    failed = job.plan and job.plan.failed_allocation
     return [printable(f"Where it would fail: {what_failed(failed)}")] if failed else []
 
 

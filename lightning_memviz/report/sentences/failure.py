@@ -43,7 +43,7 @@ def post_mortem(failure: Failure) -> Iterator[str]:
         )
     if at := failure.position:
         index = "" if at.batch_idx is None else f", batch {at.batch_idx}"
-        shapes = f"; shapes {at.shapes}" if at.shapes else ""
+        shapes = f"; shapes {at.shapes_text}" if at.shapes else ""
         yield f"Stage {at.stage}, step {at.step}{index}{shapes}."
     if failed.hook:
         yield f"The hook {failed.hook} was running."

@@ -240,7 +240,7 @@ def _large_share(share: LargeShare) -> Iterator[str]:
 
 def _rank_imbalance(found: RankImbalance) -> list[str]:
     worst, median = found.worst, found.median
-    ours, theirs = (f"{each.trace.position.stage} batch {each.trace.position.shapes}" for each in (worst, median))
+    ours, theirs = (f"{each.trace.position.stage} batch {each.trace.position.shapes_text}" for each in (worst, median))
     batches_differ = ours != theirs and worst.trace.position.shapes
     return [
         f"Rank {worst.rank} peaks at {format_size(worst.held)} and the median rank at {format_size(median.held)}; "

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
+from lightning_memviz.model.notes import NoteKind
 from lightning_memviz.model.plan import Plan, ValueSearch
 from lightning_memviz.model.units import format_size, printable
+from lightning_memviz.report.sentences.notes import not_planned
 from lightning_memviz.report.sentences.plan import data_name, outside_torch, share_read, varies_unseen
 
 
@@ -47,18 +49,18 @@ def how_it_was_found(search: ValueSearch) -> str:
 
 
 def _grounds(job: Job, plan: Plan) -> Iterator[str]:
-    if (noted := plan.notes).verbatim:
+    if plan.is_verbatim:
         return
-    if noted.lacks_kernels:
+    if plan.has_note(NoteKind.LACKS_KERNELS):
         yield "But the installed torch has no kernels for this card."
     if plan.verdict == "tight":
         low, high = format_size(plan.allowance_bytes), format_size(plan.safe_allowance_bytes)
-        yield f"It fits with {low} for {outside_torch(noted)}, but not with {high}."
+        yield f"It fits with {low} for {outside_torch(plan)}, but not with {high}."
     if job.untraced_peak:
         yield f"The peak came {job.untraced_peak.when}."
     elif job.deciding and (position := job.deciding.trace.position).shapes:
-        yield f"It rests on a {data_name(position.stage)} batch of {position.shapes}."
-    for scan in noted.scans:
+        yield f"It rests on a {data_name(position.stage)} batch of {position.shapes_text}."
+    for scan in plan.scans:
         if scan.shapes_vary and not scan.is_whole:
             yield f"Shapes vary, and the scan covers only {share_read(scan)}."
     if left := list(_not_planned(job, plan)):
@@ -66,17 +68,8 @@ def _grounds(job: Job, plan: Plan) -> Iterator[str]:
 
 
 def _not_planned(job: Job, plan: Plan) -> Iterator[str]:
-    noted, capture = plan.notes, job.captures[0]
-    parts = {
-        "later batches, whose shapes vary": varies_unseen(capture, noted),
-        "data that the scan could not read": any(scan.has_failed for scan in noted.scans),
-        "the rest of an evaluation that gathers its results": noted.cut_evaluation,
-        "evaluation": noted.skipped_evaluation,
-        f"what changes after epoch {noted.last_epoch}": noted.skipped_epochs,
-        "the data that later epochs reload": noted.reloads_data,
-        "gathering a checkpoint": noted.skipped_checkpoint,
-        "the Tuner's batch size": noted.skipped_batch_size_search,
-        "a second fit": noted.fits_again,
-        "an optimizer that steps seldom": noted.steps_awaited,
-    }
-    return (name for name, applies in parts.items() if applies)
+    if varies_unseen(job.captures[0], plan):
+        yield "later batches, whose shapes vary"
+    if any(scan.has_failed for scan in plan.scans):
+        yield "data that the scan could not read"
+    yield from not_planned(plan.notes)

@@ -108,6 +108,34 @@ def test_a_failure_before_the_first_update_gets_a_post_mortem(run, name, locatio
     assert failure.message.partition("\n")[0] in done.stderr and "lightning_memviz/" not in done.stderr
 
 
+IN_THREADS = """
+import sys, threading, torch
+def trial(turn=None):
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(5):
+        loss = model(torch.ones(4, 8)).mean()
+        turn and turn.wait()
+        loss.backward()
+        turn and turn.wait()
+        optimizer.step()
+turn = threading.Barrier(2) if "together" in sys.argv else None
+thread = threading.Thread(target=trial, args=[turn])
+turn or trial()
+thread.start()
+turn and trial(turn)
+thread.join()
+"""
+
+
+@pytest.mark.parametrize("how", ["together", "in_turn"])
+def test_only_threads_that_train_together_leave_us_the_counters(python, how):
+    Path("job.py").write_text(IN_THREADS)
+    done = python("-c", ATTACHED, "job.py", how, env=under_run("out", trace_every_n_steps=8))
+    assert ("several threads train at once" in done.stderr) == (how == "together")
+    assert list(load("out").batches.step) == ([] if how == "together" else [0, 1, 2, 8])
+
+
 def test_a_trial_call_before_a_trainer_leaves_the_folder_to_it(python, tmp_path):
     Path("job.py").write_text("""
 from helpers.training import *

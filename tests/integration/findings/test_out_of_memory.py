@@ -1,5 +1,7 @@
 """The post-mortem of a run that has run out of memory."""
 
+import gzip
+import runpy
 from pathlib import Path
 
 import pandas as pd
@@ -99,3 +101,20 @@ def test_another_error_gets_the_files_but_no_post_mortem():
     with pytest.raises(IndexError):
         fit(Wrong())
     assert len(pd.read_csv("memviz/batches.csv")) == 2 and load("memviz").findings.empty and no_trace_of_us()
+
+
+def test_no_token_reaches_a_file_from_a_line_or_a_key(lenient):
+    token = "hf_" + "MadeUp0123" * 3
+    Path("leaky.py").write_text(f"import torch\ndef fail(): return dict(key='{token}', into=torch.empty(2**50))")
+
+    class Leaky(Lit):
+        def training_step(self, batch, batch_idx):
+            self.cache = {f"https://store.invalid/?signature={token}": torch.ones(2**20)}
+            runpy.run_path("leaky.py")["fail"]()
+
+    with pytest.raises(RuntimeError):
+        fit(Leaky())
+    files = {file: file.read_bytes() for file in Path("memviz").glob("*.*")}
+    texts = [gzip.decompress(data) if file.suffix == ".gz" else data for file, data in files.items()]
+    assert b"leaky.py:2" in files[Path("memviz/memory.log")] and b'cache["***"]' in files[Path("memviz/memory.log")]
+    assert not any(token.encode() in text for text in texts)

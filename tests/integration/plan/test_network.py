@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from helpers.overlays import run_in
 
-from lightning_memviz.model.plan import Blocked
+from lightning_memviz.model.notes import Note, NoteKind
 from lightning_memviz.plan.overlay import landlock
 from lightning_memviz.plan.workspace import workspace
 
@@ -26,7 +26,9 @@ def store():
         def do_GET(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             server.requests.append(f"{self.command} {self.path}")
-            self.send_response(200)
+            _, _, elsewhere = self.path.partition("/moved/")
+            self.send_response(307 if elsewhere else 200)
+            self.send_header("Location", f"http://127.0.0.1:{elsewhere}/run")
             self.send_header("Content-Length", "4")
             self.end_headers()
             self.wfile.write(b"real")
@@ -94,7 +96,16 @@ def test_only_the_requests_that_read_get_through(view, store, client):
     answers = run_in(view, CLIENTS[client] + SENDING, store.server_port, *REQUESTS).split()
     assert answers == ["real", "{}", "{}", "real", "{}", "real"]
     assert store.requests == [REQUESTS[0], REQUESTS[3], REQUESTS[5]]
-    assert view.overlay.journal.blocked() == [Blocked("upload", "localhost", store.server_port)]
+    assert view.overlay.journal.blocked() == [Note(NoteKind.DROPPED_UPLOAD, "localhost", store.server_port)]
+
+
+@pytest.mark.parametrize("client", ["requests", "aiohttp"])
+def test_an_allowed_host_cannot_redirect_a_change_to_another(store, client):
+    """The same mock under its number stands for the other host."""
+    request = f"DELETE /moved/{store.server_port}"
+    with workspace([], ["localhost"]) as view:
+        assert run_in(view, CLIENTS[client] + SENDING, store.server_port, request) == "{}"
+    assert store.requests == [request]
 
 
 def test_an_upgrade_is_dropped_and_so_is_an_upload_to_a_host_that_cannot_be_reached(view, store):
@@ -122,7 +133,7 @@ RUN_FILE = "import runpy; runpy.run_path('job.py')"
 def test_any_other_connection_is_refused_with_its_host_and_line(view, store):
     Path("job.py").write_text(RAW)
     run_in(view, RUN_FILE, store.server_port)
-    refused = [Blocked("connection", "localhost", store.server_port, f"job.py:{line}") for line in (4, 7)]
+    refused = [Note(NoteKind.REFUSED_CONNECTION, "localhost", store.server_port, f"job.py:{line}") for line in (4, 7)]
     assert not store.requests and view.overlay.journal.blocked() == refused
 
 

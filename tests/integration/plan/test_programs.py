@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers.overlays import run_in, snapshot
 
-from lightning_memviz.model.plan import Blocked
+from lightning_memviz.model.notes import Note, NoteKind
 from lightning_memviz.plan.overlay import landlock
 from lightning_memviz.plan.workspace import workspace
 
@@ -24,6 +24,8 @@ subprocess.run(["env", "-i", "/bin/sh", "-c", change("env")], check=True)
 own_libraries = {**bare, "LD_PRELOAD": "libm.so.6", "LD_LIBRARY_PATH": "/"}
 subprocess.run(change("preload"), shell=True, env=own_libraries, check=True)
 os.waitpid(os.posix_spawnp("sh", ["sh", "-c", change("spawn")], bare), 0)
+opening = [(os.POSIX_SPAWN_OPEN, 1, "action", os.O_WRONLY | os.O_APPEND, 0)]
+os.waitpid(os.posix_spawnp("echo", ["echo", "new"], bare, file_actions=opening), 0)
 os.environ.clear()
 os.system(change("system"))
 if not os.fork():
@@ -35,7 +37,7 @@ print(*(open(name).read().strip() for name in os.listdir()))
 
 @pytest.mark.parametrize("guarded", [True, False], ids=["landlock", "library_alone"])
 def test_a_child_with_an_environment_of_its_own_changes_nothing(view, guarded):
-    names = ("popen", "env", "preload", "spawn", "system", "execle")
+    names = ("popen", "env", "preload", "spawn", "action", "system", "execle")
     for name in names:
         Path(name).write_text("real")
     before = snapshot()
@@ -63,7 +65,9 @@ def test_a_static_program_changes_no_mode_and_no_time(view, static_program):
     Path("file").write_text("real")
     before = snapshot()
     assert run_in(view, TRIES, static_program, "chmod", "touch", "read").split() == ["failed"] * 4 + ["worked"] * 2
-    assert snapshot() == before and view.overlay.journal.blocked() == [Blocked("confined", str(static_program))]
+    assert snapshot() == before and view.overlay.journal.blocked() == [
+        Note(NoteKind.CONFINED_PROGRAM, str(static_program))
+    ]
 
 
 def test_without_landlock_a_static_program_is_not_started(view, static_program):
@@ -75,7 +79,7 @@ def test_without_landlock_a_static_program_is_not_started(view, static_program):
         assert run_in(view, TRIES, program, "write", guarded=False).split() == ["refused"] * 2
     assert snapshot() == before
     assert view.overlay.journal.blocked() == [
-        Blocked("not started", str(each)) for each in (static_program, "./script")
+        Note(NoteKind.REFUSED_PROGRAM, str(each)) for each in (static_program, "./script")
     ]
 
 

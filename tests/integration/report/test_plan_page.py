@@ -9,11 +9,11 @@ from helpers.tables import Row, capture_of, table
 
 from lightning_memviz.model.failure import FailedAllocation
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.plan import Edit, Fix, Plan, PlanNotes, ValueSearch
+from lightning_memviz.model.plan import Edit, Fix, Plan, ValueSearch
 from lightning_memviz.report.outputs import Outputs
 
 pytestmark = needs_chromium
-PLAN = Plan("T4", False, 400 * MIB, 10 * MIB, PlanNotes())
+PLAN = Plan("T4", False, 400 * MIB, 10 * MIB)
 
 
 def page_of(plan):
@@ -36,7 +36,7 @@ def test_the_way_to_fit_and_the_job_before_and_after(show):  # noqa: F811
 def test_the_page_opens_on_the_batch_and_the_sum_that_decide(show):  # noqa: F811
     training = table("forward", Row(150, "parameters"), device="cuda:0", peak_reserved=160 * MIB, outside=10 * MIB)
     validation = table("forward", Row(120, "parameters"), device="cuda:0", peak_reserved=180 * MIB, outside=10 * MIB)
-    plan = Plan("T4", True, 180 * MIB, 10 * MIB, PlanNotes(), search=ValueSearch(1, 64, 12, 5))
+    plan = Plan("T4", True, 180 * MIB, 10 * MIB, search=ValueSearch(1, 64, 12, 5))
     capture = capture_of(training, validation, plan=plan, capacity_bytes=210 * MIB)
     capture.traces[1].position.stage = "validate"
     page = show(Outputs(Job([capture])).page)
@@ -51,7 +51,7 @@ def test_the_page_opens_on_the_batch_and_the_sum_that_decide(show):  # noqa: F81
 
 def test_a_job_that_does_not_fit_shows_the_capacity_the_shortfall_and_the_place(show):  # noqa: F811
     failed = FailedAllocation("cuda:0", 300 * MIB, phase="forward", layer="head")
-    page = show(page_of(replace(PLAN, notes=PlanNotes(failed_allocation=failed))))
+    page = show(page_of(replace(PLAN, failed_allocation=failed)))
     text = page.inner_text("#answer")
     assert "% of the device" not in text and "nvidia-smi" not in text
     assert "short by 200.0 MiB" in page.inner_text("#shortfall") and "in head during forward" in page.inner_text(

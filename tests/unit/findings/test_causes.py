@@ -7,12 +7,13 @@ from helpers.tables import Row, capture_of, table
 from lightning_memviz.findings import diagnose
 from lightning_memviz.findings.leaks.series import pace_of
 from lightning_memviz.findings.out_of_memory import squared_size
-from lightning_memviz.model.capture import Cache, Gap
+from lightning_memviz.model.capture import Cache
 from lightning_memviz.model.failure import FailedAllocation, Failure
 from lightning_memviz.model.findings import Finding, GraphLeak, Pace
+from lightning_memviz.model.gaps import Gap, GapKind
 from lightning_memviz.model.growth import GrowthSample
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.position import Position
+from lightning_memviz.model.position import Position, Shape
 
 SAMPLES = [
     GrowthSample({"train": batches}, {}, epochs=batches // 40, shapes=min(batches, 60)) for batches in range(0, 161, 10)
@@ -57,7 +58,7 @@ def test_memory_on_another_ranks_gpu():
 
 def test_a_leak_with_a_holder_takes_the_place_of_the_note_about_no_owner():
     capture = capture_of(table("forward", Row(1, "parameters")))
-    capture.gaps = [Gap("no owner", "Some tensors outlive their batch.")]
+    capture.gaps = [Gap(GapKind.NO_OWNER, "no owner")]
     assert found("not_measured", capture)
     capture.findings = [Finding("leak", 0, "SEEN", None, GraphLeak("SEEN", "train"))]
     assert not found("not_measured", capture)
@@ -65,5 +66,7 @@ def test_a_leak_with_a_holder_takes_the_place_of_the_note_about_no_owner():
 
 @pytest.mark.parametrize(("asked", "expected"), [(4 * 20000**2 + 99, 20000), (4 * 8 * 20000**2, 20000), (10**10, None)])
 def test_an_allocation_that_is_the_square_of_a_size(asked, expected):
-    failure = Failure(0, FailedAllocation("cuda:0", asked, 0, "forward"), Position("train", 0, shapes="[20000, 8]"))
+    failure = Failure(
+        0, FailedAllocation("cuda:0", asked, 0, "forward"), Position("train", 0, shapes=(Shape(None, (20000, 8)),))
+    )
     assert squared_size(failure) == expected

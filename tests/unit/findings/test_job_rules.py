@@ -8,6 +8,7 @@ from lightning_memviz.findings import diagnose, out_of_memory
 from lightning_memviz.model.events import FailureState, ScannedMemory, StorageSlice
 from lightning_memviz.model.failure import FailedAllocation
 from lightning_memviz.model.findings import Finding, GraphLeak
+from lightning_memviz.model.gaps import Gap, GapKind
 from lightning_memviz.model.job import DamagedFile, Job
 from lightning_memviz.model.labels import PARAMETERS
 from lightning_memviz.report.sentences import messages
@@ -100,7 +101,7 @@ def test_a_trace_tells_where_backward_was_and_what_it_held(on_the_stack, expecte
 
 def test_a_failure_comes_first_then_what_grows_and_what_was_not_measured_last():
     captures = ranks(10, 90)
-    captures[0].note_gap("", "Something was not measured.")
+    captures[0].note_gap(Gap(GapKind.MISSED_LINES))
     captures[1].findings = [Finding("leak", 1, "total", None, GraphLeak("total", "train"))]
     captures[1].failures = [failure_with(asked=1)]
     assert [code for code, *_ in found(Job(captures))] == ["oom", "leak", "rank_imbalance", "not_measured"]

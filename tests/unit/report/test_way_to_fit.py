@@ -5,7 +5,7 @@ from helpers.tables import Row, capture_of, table
 
 from lightning_memviz.model.failure import FailedAllocation, Failure, IdleMemory
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.plan import Allowance, Plan, PlanNotes
+from lightning_memviz.model.plan import Allowance, Plan
 from lightning_memviz.report import text
 from lightning_memviz.report.sentences import messages
 
@@ -18,10 +18,8 @@ def summary(capture):
 
 
 def planned(capacity, reserved=260):
-    notes = PlanNotes(
-        Allowance(5 * MIB, 10 * MIB, "estimate"), failed_allocation=FailedAllocation(GPU, MIB, 0, "forward")
-    )
-    plan = Plan("T4", False, reserved * MIB, 5 * MIB, notes)
+    allowance, failed = Allowance(5 * MIB, 10 * MIB, "estimate"), FailedAllocation(GPU, MIB, 0, "forward")
+    plan = Plan("T4", False, reserved * MIB, 5 * MIB, allowance=allowance, failed_allocation=failed)
     step = table("forward forward other backward backward", *ROWS, device=GPU)
     return summary(capture_of(step, plan=plan, capacity_bytes=capacity * MIB))
 

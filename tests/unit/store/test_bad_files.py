@@ -26,7 +26,7 @@ SILENT = {"verbatim": {"sentences": []}}
 
 
 def with_figures(change):
-    return edited(change, gzip.decompress((FIXTURES / "version3_every_kind" / CAPTURE.name).read_bytes()))
+    return edited(change, gzip.decompress((FIXTURES / "version4_every_kind" / CAPTURE.name).read_bytes()))
 
 
 def table(document):
@@ -57,7 +57,7 @@ BAD = {
     "unknown finding": (lambda: with_figures(lambda d: d["findings"][0].update(details={"new": {}})), "'details'"),
     "no figures": (lambda: with_figures(lambda d: d["findings"][0]["details"]["holder_leak"].clear()), "damaged"),
     "endless figure": (lambda: with_figures(lambda d: d["failures"][0]["allocation"].update(size=10**400)), "damaged"),
-    "unknown read": (lambda: with_figures(lambda d: d["setup"]["plan"]["notes"]["reads"][0].update(got="")), "damaged"),
+    "unknown note": (lambda: with_figures(lambda d: d["setup"]["plan"]["notes"][0].update(kind="")), "damaged"),
     "no sentence": (lambda: with_figures(lambda d: d["findings"][-1].update(details=SILENT, code="leak")), "damaged"),
     "old trace": (lambda: b'{"traceEvents": [{"name": "[memory]", "args": {"Bytes": 8}}]}', "too old"),
     "broken trace": (lambda: b'{"traceEvents": [{"name": "[memory]"}]}', "damaged"),

@@ -32,6 +32,15 @@ def test_an_older_capture_gives_the_tables_and_the_summary_that_its_release_gave
     assert now == then.replace("saved or sent was", "saved was")
 
 
+@pytest.mark.parametrize(
+    "text", ["", "[]", "[8, 3], [8]", "input_ids: [2, 512], text: 2 strings, 40 items", "a: b, c: [1], : 7 elements"]
+)
+def test_the_shapes_of_version_3_become_data_that_reads_the_same(text):
+    document = json.loads(gzip.decompress((FIXTURES / "version3" / CAPTURE.name).read_bytes()))
+    document["traces"][0]["position"]["shapes"] = text
+    assert codec.from_document(document).traces[0].position.shapes_text == text
+
+
 def test_version_1_has_each_ranks_tree():
     """The fixture is two ranks of DDP, of Linear(32, 64), ReLU and Linear(64, 8), with a leak."""
     assert load(FIXTURES / "version1").tree(rank=1).find("net.0").categories["parameters"] == (32 * 64 + 64) * 4
@@ -47,7 +56,7 @@ def test_the_failure_and_the_plan_of_version_2_become_data():
     assert failure.allocation == FailedAllocation("cpu", 2_000_000**2 * 4, None, "forward", "net.1")
     assert (failure.position.stage, failure.position.step) == ("train", 100)
     (capture,) = load(FIXTURES / "version2_plan")._job.captures
-    assert len(capture.setup.plan.notes.verbatim) == 4 and not capture.gaps and not capture.findings
+    assert len(capture.setup.plan.notes) == 4 and not capture.gaps and not capture.findings
 
 
 @pytest.mark.parametrize("name", ["version4", "version4_every_kind"])

@@ -16,7 +16,9 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightning_memviz.attach.lightning import LIGHTNING_PACKAGES
+from lightning_memviz.frameworks.lightning import PACKAGES as LIGHTNING_PACKAGES
+from lightning_memviz.model.labels import TRAIN, VALIDATE
+from lightning_memviz.patching import pass_on
 from lightning_memviz.plan.protocol import GPUS_A_NODE, Changes, Script
 from lightning_memviz.plan.worker.changes.model import full_class_name
 
@@ -37,6 +39,32 @@ def apply(changes: Changes, script: Script) -> None:
         _shard(changes)
     for package in filter(find_spec, (*LIGHTNING_PACKAGES, "lightning.fabric", "lightning_fabric")):
         _change_lightning(package, changes, script)
+    wrapt.register_post_import_hook(lambda module: _change_arguments(module, changes), "transformers.training_args")
+    wrapt.register_post_import_hook(
+        lambda module: before_init(module.Trainer, lambda given: _change_model(given, changes)), "transformers.trainer"
+    )
+
+
+def _change_arguments(module: Any, changes: Changes) -> None:
+    """A subclass has a constructor of its own, but they all end here."""
+    finish = module.TrainingArguments.__post_init__
+
+    def post_init(args: Any) -> None:
+        args.per_device_train_batch_size = changes.batch_sizes.get(TRAIN, args.per_device_train_batch_size)
+        args.per_device_eval_batch_size = changes.batch_sizes.get(VALIDATE, args.per_device_eval_batch_size)
+        args.gradient_accumulation_steps = changes.accumulation or args.gradient_accumulation_steps
+        if changes.precision:
+            args.bf16, args.fp16 = (changes.precision.startswith(kind) for kind in ("bf16", "16"))
+        if "sharding" in changes.names:
+            args.fsdp = "full_shard auto_wrap"
+        finish(args)
+
+    module.TrainingArguments.__post_init__ = post_init
+
+
+def _change_model(given: dict[str, Any], changes: Changes) -> None:
+    if changes.precision == "bf16-true":
+        given["model"].to(torch.bfloat16)
 
 
 def before_init(kind: Any, change: Callable[[dict[str, Any]], object]) -> None:
@@ -47,7 +75,7 @@ def before_init(kind: Any, change: Callable[[dict[str, Any]], object]) -> None:
     @functools.wraps(init)
     def call(*args: Any, **kwargs: Any) -> None:
         change((bound := signature.bind(*args, **kwargs)).arguments)
-        init(*bound.args, **bound.kwargs)
+        pass_on(init, *bound.args, **bound.kwargs)
 
     kind.__init__ = call
 
@@ -85,7 +113,7 @@ def _change_lightning(package: str, changes: Changes, script: Script) -> None:
     is_fabric = "fabric" in package
 
     def change(given: dict[str, Any]) -> None:
-        script.loop, script.package = "fabric" if is_fabric else "lightning", package
+        script.package = package
         script.is_mixed = str(given.get("precision")).endswith(("16", "mixed"))
         if changes.precision:
             given["precision"] = changes.precision

@@ -20,7 +20,7 @@ from lightning_memviz.capture.scan.scanner import storages_in
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.plan import DataScan
 from lightning_memviz.plan.protocol import HEARTBEAT_FILE, PROGRESS_FILE, Request, Result
-from lightning_memviz.plan.worker.data.largest import Size, copy_of
+from lightning_memviz.plan.worker.data.largest import MAX_KEPT, Size, copy_of
 from lightning_memviz.plan.worker.data.scan import Found, scan
 from lightning_memviz.plan.worker.torch_private.loaders import Source, intercept_reads
 from lightning_memviz.report.sentences.plan import scan_progress
@@ -49,14 +49,16 @@ class ReadAhead:
         ends_a_pass: Given its stage and its batches so far, whether to end one that has served the largest.
     """
 
-    def __init__(self, scratch: Path, request: Request, result: Result) -> None:
+    MAX_LARGEST = MAX_KEPT  # batches of each loader
+
+    def __init__(self, scratch: Path, request: Request, result: Result, reads_true_values: Callable[[], bool]) -> None:
         self._scratch, self._request, self._result = scratch, request, result
         self._seconds_left = request.scan_seconds
         self._feeds: dict[tuple[int, int], _Feed] = {}
         self._is_scanning = False
         self.steps = 0
         self.expects_evaluation = False
-        self.reads_true_values: Callable[[], bool] = lambda: False
+        self._reads_true_values = reads_true_values
         self.limits: dict[str, float] = {}
         self.ends_a_pass: Callable[[str | None, int], bool] = lambda stage, batches: False
         intercept_reads(self._read)
@@ -75,7 +77,6 @@ class ReadAhead:
                 feed.largest, feed.first_step, feed.has_changed = None, None, True
             feed.first_step = None if feed.first_step is None else self.steps
 
-    @property
     def has_more_to_train(self) -> bool:
         return any(
             self.steps < feed.first_step + STEPS_EACH * len(feed.largest)
@@ -95,7 +96,7 @@ class ReadAhead:
             (id(source.dataset), 0 if source.is_stream else id(source.sampler)), _Feed(source)
         )
         if feed.stage and feed.largest is None:
-            feed.source = feed.source._replace(by_values=self.reads_true_values())
+            feed.source = feed.source._replace(by_values=self._reads_true_values())
             feed.largest = self._scan(feed, feed.stage)
         wanted = self._wanted(feed)
         if not wanted and so_far and self.ends_a_pass(feed.stage, so_far):
@@ -125,7 +126,7 @@ class ReadAhead:
         """The runs of one command share what it finds, so that all of them plan the same batches."""
         if not self._request.scan_seconds or feed.is_on_the_device:
             return []
-        scans = self._result.notes.scans
+        scans = self._result.scans
         key = repr(
             (
                 self._request.arguments,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_memviz.capture.torch_private import C
 from lightning_memviz.capture.torch_private.dynamo import hide_from_dynamo
+from lightning_memviz.patching import pass_on
 
 _KEY = "BackendSelect"  # the last key before a device's kernel, which every call passes through
 _NUMBERS = (int, float, complex)
@@ -109,8 +110,8 @@ def _kernel(operator: AtenOperator, handler: Callable[[Call], Any]) -> Callable[
                 if any(isinstance(args[position], _NUMBERS) for position in tensors):
                     args = _with_tensors_for_numbers(args, tensors)
                 if keys.highestPriorityTypeId() != cuda:
-                    return redispatch(keys, *args, **kwargs)
-                return handler(Call(operator, args, kwargs, partial(redispatch, keys, *args, **kwargs)))
+                    return pass_on(redispatch, keys, *args, **kwargs)
+                return handler(Call(operator, args, kwargs, partial(pass_on, redispatch, keys, *args, **kwargs)))
         finally:
             set_eval_frame(before)
 

@@ -5,9 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, Dataset, IterableDataset, dataloader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-_MAX_WRAPPERS = 8
+from lightning_memviz import patching
+
+NEXT_BATCH = patching.Target("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", "plan the largest batches")
+_MAX_WRAPPERS = 8  # a data set may wrap itself
 
 
 class Source(NamedTuple):
@@ -50,17 +53,15 @@ class Source(NamedTuple):
 
 def intercept_reads(handler: Callable[[Source, int, Callable[[], Any]], Any]) -> None:
     """The handler gets the number of batches so far in this pass, and a function that reads the next."""
-    kind: Any = dataloader._BaseDataLoaderIter
-    take_next = kind.__next__
 
-    def next_batch(self: Any) -> Any:
+    def next_batch(take_next: patching.Function, self: Any) -> Any:
         start = getattr(self, "_worker_init_fn", None)
         source = Source(
             self._dataset, self._index_sampler, self._auto_collation, self._collate_fn, self._num_workers, start
         )
         return handler(source, self._num_yielded, partial(take_next, self))
 
-    kind.__next__ = next_batch
+    patching.wrap(NEXT_BATCH, next_batch)
 
 
 def leaves_of(batch: Any) -> list[Any]:

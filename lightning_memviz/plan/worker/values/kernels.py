@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lightning_memviz.frames import is_model_code, package_of
-from lightning_memviz.plan.worker import device
-from lightning_memviz.plan.worker.cudnn import CONVOLUTIONS, Cudnn
+from lightning_memviz.plan.worker.emulation import device
+from lightning_memviz.plan.worker.emulation.cudnn import CONVOLUTIONS, Cudnn
 from lightning_memviz.plan.worker.torch_private.dispatcher import Call, intercept_collectives, intercept_cuda_operators
 from lightning_memviz.plan.worker.values import compute
 from lightning_memviz.plan.worker.values.compute import expanded, on_device, on_host
@@ -200,6 +200,9 @@ def _caller() -> tuple[str, str]:
     for frame, line in traceback.walk_stack(sys._getframe()):
         if is_model_code(frame):
             return package_of(frame), f"{frame.f_code.co_filename}:{line}"
-        if frame.f_globals.get("__name__") in ("lightning_memviz.plan.worker.trainer", "torch._tensor_str"):
+        if frame.f_globals.get("__name__") in (
+            "lightning_memviz.frameworks.lightning.planned_trainer",
+            "torch._tensor_str",
+        ):
             break
     return "", ""

@@ -1,11 +1,11 @@
 """Convolutions run on torch's own cuDNN path. If a workspace does not fit, torch tries the next engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_memviz.model.plan import PlanNotes
-from lightning_memviz.plan.worker import device
-from lightning_memviz.plan.worker.torch_private import emulation
+from lightning_memviz.model.notes import Note, NoteKind
+from lightning_memviz.plan.worker.emulation import device
+from lightning_memviz.plan.worker.torch_private import settings
 
 CONVOLUTIONS = (
     *(f"cudnn_convolution{kind}" for kind in ("", "_transpose", "_relu", "_add_relu")),
@@ -25,31 +25,31 @@ class Cudnn:
         self.caught = 0
         self._is_on = has_kernels and device.has_cudnn()
         if not self._is_on:
-            emulation.keep_cudnn_off()
-        self._benchmark_was_asked = emulation.keep_cudnn_from_benchmarking()
+            settings.keep_cudnn_off()
+        self._benchmark_was_asked = settings.keep_cudnn_from_benchmarking()
 
     def convolve(self, run_kernel: Callable[[], Any]) -> Any:
-        before = emulation.counter("num_ooms")
+        before = settings.counter("num_ooms")
         device.set_fallback(True)
         try:
             result = run_kernel()
         except RuntimeError:
-            if emulation.counter("num_ooms") == before:
+            if settings.counter("num_ooms") == before:
                 raise
             result = None
         finally:
             device.set_fallback(False)
         if result is None:  # no engine fits. That ends the run, unless it stretches the capacity.
             result = run_kernel()
-        self.caught += emulation.counter("num_ooms") - before
+        self.caught += settings.counter("num_ooms") - before
         return result
 
-    def describe(self, notes: PlanNotes, operators: set[str]) -> None:
-        notes.smaller_workspaces = self.caught > 0
-        notes.lacks_cudnn = not self._is_on and any(name.startswith(_INSTEAD) for name in operators)
+    def notes(self, operators: set[str]) -> Iterator[Note]:
+        if not self._is_on and any(name.startswith(_INSTEAD) for name in operators):
+            yield Note(NoteKind.LACKS_CUDNN)
         if self._benchmark_was_asked() and any(name.startswith("cudnn_convolution") for name in operators):
-            notes.cudnn_gaps.append("benchmark")
+            yield Note(NoteKind.CUDNN_GAP, "benchmark")
         if "_cudnn_rnn" in operators:
-            notes.cudnn_gaps.append("recurrent")
+            yield Note(NoteKind.CUDNN_GAP, "recurrent")
         if "cudnn_batch_norm" in operators:
-            notes.cudnn_gaps.append("batch norm")
+            yield Note(NoteKind.CUDNN_GAP, "batch norm")

@@ -3,12 +3,12 @@
 import ctypes
 
 _library = ctypes.PyDLL(None)
-_library.standin_most_used.restype = _library.standin_launches.restype = ctypes.c_size_t
-_library.standin_unsupported.restype = ctypes.c_char_p
 
 
 def claim() -> None:
     """Only this process may allocate on the device. Its settings are read from the environment again."""
+    _library.standin_most_used.restype = _library.standin_launches.restype = ctypes.c_size_t
+    _library.standin_unsupported.restype = ctypes.c_char_p
     _library.standin_claim()
 
 
@@ -41,11 +41,6 @@ def most_reserved() -> int:
 
 def kernels_launched() -> int:
     return int(_library.standin_launches())
-
-
-def has_been_used() -> bool:
-    """From then on, what the script holds may be made up."""
-    return most_reserved() > 0
 
 
 def unsupported_library() -> str | None:

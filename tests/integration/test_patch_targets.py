@@ -1,13 +1,10 @@
-"""It needs the stand-in, since the modules of a plan's worker call that as they load."""
+"""No patch dies silently when a library renames its target."""
 
 import importlib
 from importlib.util import find_spec
 
-import pytest
-from helpers.cuda import needs_standin
 from helpers.targets import declared_targets
 
-pytestmark = [pytest.mark.cuda, needs_standin]
 ONE_OR_THE_OTHER = {"httpx", "httpx2"}
 
 
@@ -21,5 +18,6 @@ def test_every_declared_target_is_there():
         try:
             target.resolve(importlib.import_module(target.module))
         except (AttributeError, ImportError):
-            missing.append(str(target))
+            if not target.is_optional:
+                missing.append(str(target))
     assert len(targets) > 20 and not missing

@@ -1,0 +1,33 @@
+"""The interface of a framework."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from lightning_memviz.frames import running_frames
+
+if TYPE_CHECKING:
+    from lightning_memviz.attach.process import Attachment
+    from lightning_memviz.plan.worker.planned_run import PlannedRun
+
+
+class Framework:
+    """``attach`` and ``prepare_plan`` are called before the script starts, whether or not it uses the framework.
+
+    So they only ask for patches, which take effect if the script imports it. Both are optional.
+    """
+
+    name: ClassVar[str]  # it is stored in captures
+
+    def drives_the_loop(self) -> bool:
+        """Tells, in a training batch, whether this framework is running it."""
+        raise NotImplementedError
+
+    def attach(self, process: "Attachment") -> None:
+        """Lets `run` and `plan` find the batches and the steps, where the rules for a plain loop would not."""
+
+    def prepare_plan(self, run: "PlannedRun") -> None:
+        """Makes the framework work on the stand-in, save nothing, and reach all of its work within a few steps."""
+
+
+def is_running(*modules: str) -> bool:
+    """Tells whether a function of one of those modules has led to this call."""
+    return any(frame.f_globals.get("__name__") in modules for frame in running_frames())

@@ -1,0 +1,51 @@
+"""DeepSpeed. `capture/strategies/deepspeed.py` names its tensors."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+
+from lightning_memviz import patching
+from lightning_memviz.frameworks.base import Framework
+from lightning_memviz.inert import Inert
+from lightning_memviz.patching import Function, Target
+
+if TYPE_CHECKING:
+    from lightning_memviz.attach.process import Attachment
+    from lightning_memviz.plan.worker.planned_run import PlannedRun
+
+UPDATE = Target("deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step", "count DeepSpeed's steps")
+KERNELS = Target("deepspeed.ops.op_builder.builder", "OpBuilder.load", "skip compiling kernels that would do nothing")
+OVERFLOW_CHECKS = [
+    Target(f"deepspeed.runtime.{module}", f"{owner}.has_overflow", "keep made-up gradients from seeming to overflow")
+    for module, owner in (
+        ("zero.stage_1_and_2", "DeepSpeedZeroOptimizer"),
+        ("zero.stage3", "DeepSpeedZeroOptimizer_Stage3"),
+        ("utils", "CheckOverflow"),
+    )
+]
+
+
+class DeepSpeedEngine(Framework):
+    name = "deepspeed"
+
+    @override
+    def drives_the_loop(self) -> bool:
+        communication = sys.modules.get("deepspeed.comm.comm")
+        return communication is not None and vars(communication).get("cdb") is not None
+
+    @override
+    def attach(self, process: "Attachment") -> None:
+        """The engine takes the steps. It steps torch's optimizer once for each group, or never."""
+
+        def take_model_step(take_step: Function, /, *args: Any, **kwargs: Any) -> Any:
+            with process.update_by_an_engine():
+                return take_step(*args, **kwargs)
+
+        patching.wrap(UPDATE, take_model_step)
+
+    @override
+    def prepare_plan(self, run: "PlannedRun") -> None:
+        patching.wrap(KERNELS, lambda *args, **kwargs: Inert())
+        for target in OVERFLOW_CHECKS:
+            patching.wrap(target, lambda *args, **kwargs: False)

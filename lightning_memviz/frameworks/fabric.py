@@ -1,0 +1,138 @@
+"""Lightning Fabric. Lightning's Trainer shares its loggers, and its way of choosing devices."""
+
+import os
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+
+from lightning_memviz import patching
+from lightning_memviz.frameworks.base import Framework
+from lightning_memviz.inert import Inert
+from lightning_memviz.patching import Function, Target
+
+if TYPE_CHECKING:
+    from lightning_memviz.plan.worker.planned_run import PlannedRun
+
+PACKAGES = ("lightning.fabric", "lightning_fabric")
+MAX_GPUS_A_NODE = 16  # the most that torch is built for
+
+NEW_FABRIC = [Target(f"{each}.fabric", "Fabric.__init__", "tell which loop is Fabric's") for each in PACKAGES]
+LOGGERS = [Target(f"{each}.loggers.logger", "Logger.__new__", "keep a plan from logging") for each in PACKAGES]
+LAUNCHES = [
+    Target(f"{package}.strategies.launchers.{module}", f"{launcher}.launch", "plan rank 0 alone")
+    for package in PACKAGES
+    for module, launcher in (
+        ("multiprocessing", "_MultiProcessingLauncher"),
+        ("subprocess_script", "_SubprocessScriptLauncher"),
+    )
+]
+
+
+class PlannedDevices:
+    """Lets a planned job have any number of devices and nodes. Only the first device is ever used."""
+
+    def __init__(self, package: str, connector_module: str, connector: str) -> None:
+        self._package = package
+        self._gpus = self._gpus_a_node = 1
+        purpose, accelerator = "plan any number of GPUs", f"{package}.accelerators.cuda"
+        module = f"{package}.{connector_module}"
+        self._choice = Target(module, f"{connector}._set_parallel_devices_and_init_accelerator", purpose)
+        self._cluster = Target(module, f"{connector}._choose_and_init_cluster_environment", "plan with no cluster")
+        self._parsing = Target(accelerator, "CUDAAccelerator.parse_devices", purpose)
+        self._count = Target(accelerator, "CUDAAccelerator.auto_device_count", purpose)
+
+    def apply(self, gpus: int) -> None:
+        self._gpus = self._gpus_a_node = gpus
+        patching.wrap(self._choice, self._choose_devices)
+        patching.wrap(self._cluster, self._choose_no_cluster)
+        patching.wrap(self._parsing, self._parse_devices)
+        patching.wrap(self._count, lambda count: self._gpus_a_node)
+
+    def _choose_devices(self, choose: Function, connector: Any) -> None:
+        nodes = connector._num_nodes_flag
+        self._gpus_a_node = self._gpus
+        if self._gpus > MAX_GPUS_A_NODE and not self._gpus % nodes:
+            self._gpus_a_node = self._gpus // nodes
+        choose(connector)
+        count = len(connector._parallel_devices)
+        if isinstance(connector.accelerator, import_module(f"{self._package}.accelerators").CUDAAccelerator):
+            connector._parallel_devices = [sys.modules["torch"].device("cuda", index) for index in range(count)]
+            if hasattr(connector._strategy_flag, "parallel_devices"):
+                connector._strategy_flag.parallel_devices = connector._parallel_devices
+        os.environ.update(WORLD_SIZE=str(nodes * count), LOCAL_RANK="0")
+
+    def _choose_no_cluster(self, choose: Function, connector: Any) -> Any:
+        if not isinstance(connector._strategy_flag, str):
+            connector._strategy_flag.cluster_environment = None
+        return import_module(f"{self._package}.plugins.environments").LightningEnvironment()
+
+    def _parse_devices(self, parse: Function, devices: Any) -> Any:
+        """Lightning's own function refuses more devices than it can find."""
+        if isinstance(devices, str) and "," in devices:
+            devices = [int(each) for each in devices.split(",") if each.strip()]
+        elif isinstance(devices, str):
+            devices = int(devices)
+        if devices == -1:
+            devices = self._gpus_a_node
+        if isinstance(devices, int) and devices > 0:
+            return list(range(devices))
+        if devices and not isinstance(devices, int):
+            return list(devices)
+        return parse(devices)
+
+
+DEVICES = [PlannedDevices(package, "connector", "_Connector") for package in PACKAGES]
+
+
+class Fabric(Framework):
+    name = "fabric"
+
+    def __init__(self) -> None:
+        self._has_been_made = False
+
+    @override
+    def drives_the_loop(self) -> bool:
+        return self._has_been_made
+
+    @override
+    def attach(self, process: Any) -> None:
+        for target in NEW_FABRIC:
+            patching.before(target, self._note_fabric)
+
+    @override
+    def prepare_plan(self, run: "PlannedRun") -> None:
+        folder = run.scratch / "logs"
+        folder.mkdir()
+        for target in LOGGERS:
+            patching.replace(target, lambda new: lambda kind, *args, **kwargs: _SilentLogger(kind, str(folder)))
+        for target in LAUNCHES:
+            patching.wrap(target, _launch_here)
+        for devices in DEVICES:
+            devices.apply(run.request.gpus)
+
+    def _note_fabric(self, *args: Any, **kwargs: Any) -> None:
+        self._has_been_made = True
+
+
+def _launch_here(launch: Function, launcher: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return patching.pass_on(function, *args, **kwargs)
+
+
+class _SilentLogger(Inert):
+    """It passes for the class that was asked for. Python skips that class's `__init__`, which may start a run."""
+
+    def __init__(self, kind: type, folder: str) -> None:
+        paths = dict.fromkeys(("save_dir", "log_dir", "root_dir"), folder)
+        vars(self).update(paths, _kind=kind, name="plan", version=0, group_separator="/")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        kind: type = self._kind
+        return kind
+
+    def __bool__(self) -> bool:
+        return True
+
+    __iter__: Any = None  # the Trainer takes what it can iterate for a list of loggers

@@ -1,0 +1,58 @@
+"""The Trainer of Hugging Face's transformers, and those that are built on it, such as TRL's."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+
+from lightning_memviz import patching
+from lightning_memviz.frameworks.base import Framework, is_running
+from lightning_memviz.model.labels import TRAIN, VALIDATE
+from lightning_memviz.model.notes import NoteKind
+from lightning_memviz.patching import Function, Target
+
+if TYPE_CHECKING:
+    from lightning_memviz.plan.worker.planned_run import PlannedRun
+
+STEP_END = Target("transformers.trainer_callback", "DefaultFlowCallback.on_step_end", "make a plan evaluate early")
+BATCH = Target("transformers.trainer", "Trainer.training_step", "skip most accumulated batches in a plan")
+
+
+class Transformers(Framework):
+    name = "transformers"
+
+    @override
+    def drives_the_loop(self) -> bool:
+        return is_running("transformers.trainer")
+
+    @override
+    def prepare_plan(self, run: "PlannedRun") -> None:
+        planned = _PlannedTrainer(run)
+        patching.after(STEP_END, planned.after_step)
+        patching.wrap(BATCH, planned.take_batch)
+
+
+class _PlannedTrainer:
+    def __init__(self, run: "PlannedRun") -> None:
+        self._run = run
+        self._accumulated = 0  # batches in this step
+
+    def after_step(self, flow: Any, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._run.data.expects_evaluation = args.eval_strategy != "no"
+        if self._run.data.expects_evaluation and state.global_step == 1:
+            control.should_evaluate = True
+        if args.fsdp and args.save_strategy != "no":
+            self._run.note(NoteKind.SKIPPED_CHECKPOINT)
+        script = self._run.result.script
+        script.is_mixed = args.bf16 or args.fp16
+        script.accumulation = args.gradient_accumulation_steps
+        script.batch_sizes = {TRAIN: args.per_device_train_batch_size, VALIDATE: args.per_device_eval_batch_size}
+
+    def take_batch(self, take: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The batches in the middle of a step would need no more than the second. DeepSpeed counts them itself."""
+        self._accumulated += 1
+        if trainer.accelerator.sync_gradients:
+            self._accumulated = 0
+        if self._accumulated >= self._run.stopping.ACCUMULATED_BATCHES and not trainer.is_deepspeed_enabled:
+            return sys.modules["torch"].zeros((), device=trainer.args.device)
+        return take(trainer, *args, **kwargs)

@@ -1,0 +1,55 @@
+"""What qualifies a plan's verdict. `report/sentences/notes.py` has the words for each kind."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+
+class NoteKind(str, Enum):
+    """Each value is stored in captures. A comment says what the note's other fields hold."""
+
+    # The device
+    LACKS_KERNELS = "lacks_kernels"
+    CATCHES_THE_FAILURE = "catches_the_failure"
+    CUT_SHORT = "cut_short"
+    SMALLER_WORKSPACES = "smaller_workspaces"
+    EMPTIES_THE_CACHE = "empties_the_cache"
+    # What was not planned
+    CUT_EVALUATION = "cut_evaluation"
+    UNREAD_LOADER = "unread_loader"
+    SLOW_EPOCHS = "slow_epochs"  # number: the last epoch that was planned
+    FAILED_EPOCH = "failed_epoch"  # number: the same; name: the error
+    FAILED_HOOK = "failed_hook"  # name: the hook, with its class
+    RELOADS_DATA = "reloads_data"
+    SKIPPED_CHECKPOINT = "skipped_checkpoint"
+    SKIPPED_TUNER = "skipped_tuner"
+    FITS_AGAIN = "fits_again"
+    SELDOM_OPTIMIZER = "seldom_optimizer"  # number: the steps that were awaited
+    ONLY_INFERENCE = "only_inference"
+    NO_EVALUATION = "no_evaluation"
+    ONLY_ONE_METHOD = "only_one_method"  # name: the Trainer's method
+    # The emulation
+    LACKS_CUDNN = "lacks_cudnn"
+    CUDNN_GAP = "cudnn_gap"  # name: "benchmark", "recurrent" or "batch norm"
+    VALUE_READ = "value_read"  # line; name: "guess", "largest size", "uneven choice" or "true value"
+    # The isolation
+    DISCARDED_FILE = "discarded_file"  # name: the path
+    REFUSED_CONNECTION = "refused_connection"  # name: the host; number: the port; line
+    DROPPED_UPLOAD = "dropped_upload"  # the same
+    CONFINED_PROGRAM = "confined_program"  # name: the path
+    REFUSED_PROGRAM = "refused_program"  # name: the path
+    REFUSED_WRITE = "refused_write"  # name: the path, or the program's error in quotes
+    # From a capture of version 2, which has no figures
+    VERBATIM = "verbatim"  # name: the whole text
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    name: str = ""
+    number: int = 0
+    line: str = ""  # of the script, as "file:number"
+
+
+def of_kind(notes: Iterable[Note], kind: NoteKind) -> list[Note]:
+    return [note for note in notes if note.kind is kind]
