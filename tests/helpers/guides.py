@@ -11,9 +11,9 @@ from helpers import CHECKOUT
 _EXAMPLE = re.compile(r"```sh\n(.*?)\n```\n\n```text\n(.*?)```", re.DOTALL)
 
 
-def _masked(text):
-    """The figures follow the version of torch."""
-    return re.sub(" +", " ", re.sub(r"\d[\d.,]*", "#", text))
+def _squeezed(text):
+    """The figures count too. They are those of the torch that the Makefile pins, and `[...]` stands for any that vary."""
+    return re.sub(" +", " ", text)
 
 
 def follow(name):
@@ -26,6 +26,6 @@ def follow(name):
         program, *arguments = command.split()
         module = {"python": [], "lightning-memviz": ["-m", "lightning_memviz"]}[program]
         done = subprocess.run([sys.executable, *module, *arguments], env=env, capture_output=True, text=True)
-        output = _masked(done.stdout + done.stderr)
-        parts = [part.strip() for line in _masked(shown).split("\n") for part in line.split("[...]")]
-        assert done.returncode in (0, 1) and [part for part in parts if part not in output] == [], output
+        output = _squeezed(done.stdout + done.stderr)
+        parts = [part.strip() for line in _squeezed(shown).split("\n") for part in line.split("[...]")]
+        assert [part for part in parts if part not in output] == [] and done.returncode in (0, 1), output
