@@ -12,7 +12,7 @@ _EXAMPLE = re.compile(r"```sh\n(.*?)\n```\n\n```text\n(.*?)```", re.DOTALL)
 
 
 def _squeezed(text):
-    """The figures count too. They are those of the torch that the Makefile pins, and `[...]` stands for any that vary."""
+    """The figures count too. They are those of the pinned torch, and `[...]` stands for any that vary."""
     return re.sub(" +", " ", text)
 
 
