@@ -1,4 +1,4 @@
-"""Whose code a Python frame runs, and its variables."""
+"""Tells whose code a Python frame runs, and reads its variables."""
 
 import ctypes
 import inspect
@@ -12,8 +12,9 @@ from types import FrameType
 from typing import Any
 
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
-# "<string>" is also the file of the methods that dataclasses make.
-_TYPED_IN = ("<stdin>", "<ipython-input", "<python-input", *(["<string>"] if sys.argv[:1] == ["-c"] else []))
+_TYPED_IN: tuple[str, ...] = ("<stdin>", "<ipython-input", "<python-input")
+if sys.argv[:1] == ["-c"]:  # "<string>" is also the file of the methods that dataclasses make
+    _TYPED_IN += ("<string>",)
 _FRAMEWORKS = frozenset(
     {"torch", "functorch", "triton", "deepspeed", "typing_extensions", "lightning_memviz"}
     | {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
@@ -25,8 +26,10 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_ours(frame: FrameType) -> bool:
-    """A module that Python runs as the main one has only its package to tell by."""
-    return package_of(frame) == __package__ or str(frame.f_globals.get("__package__")).startswith(f"{__package__}.")
+    if package_of(frame) == __package__:
+        return True
+    # A module that Python runs as the main one has only its package to tell by.
+    return str(frame.f_globals.get("__package__")).startswith(f"{__package__}.")
 
 
 def is_frameworks(frame: FrameType) -> bool:
@@ -34,16 +37,23 @@ def is_frameworks(frame: FrameType) -> bool:
 
 
 def is_frameworks_module(name: object, *, or_standard: bool = False) -> bool:
-    package = name.partition(".")[0] if type(name) is str else ""
-    return package in _FRAMEWORKS or (or_standard and package in sys.stdlib_module_names)
+    if type(name) is not str:
+        return False
+    package = name.partition(".")[0]
+    if package in _FRAMEWORKS:
+        return True
+    return or_standard and package in sys.stdlib_module_names
 
 
 def is_frameworks_file(file: str) -> bool:
-    return is_installed(file) and not _FRAMEWORKS.isdisjoint(PurePath(file.rpartition("-packages")[2]).parts[:2])
+    if not is_installed(file):
+        return False
+    below_site_packages = PurePath(file.rpartition("-packages")[2])
+    return not _FRAMEWORKS.isdisjoint(below_site_packages.parts[:2])  # the first part is the slash
 
 
 def is_model_code(frame: FrameType) -> bool:
-    """Whether it is the user's code, or that of a library such as transformers."""
+    """Tells whether a frame runs the user's code, or that of a library such as transformers."""
     file = frame.f_code.co_filename
     if file.startswith("<"):
         return file.startswith(_TYPED_IN)
@@ -52,7 +62,7 @@ def is_model_code(frame: FrameType) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    """Whether code is a library's, as opposed to the user's own."""
+    """Tells whether a file is a library's, and not the user's own."""
     return file.startswith(_INSTALLED)
 
 
@@ -77,7 +87,7 @@ def _innermost_frame_of(thread: int | None) -> FrameType | None:
 
 
 def users_variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """Those of a frame and its module, and of the user's own functions that led to it."""
+    """Yields the variables of a frame and its module, and of the user's own functions that led to it."""
     for each, _ in traceback.walk_stack(frame):
         if each is frame or not is_installed(each.f_code.co_filename):
             yield from variables(each).items()
@@ -103,7 +113,9 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
 
 def _is_debugged(frame: FrameType) -> bool:
-    return frame.f_trace is not None and not getattr(frame.f_trace, "__module__", "").startswith(__package__)
+    if frame.f_trace is None:
+        return False
+    return not getattr(frame.f_trace, "__module__", "").startswith(__package__)
 
 
 # No function gives that dict without refilling it, so it is read from the frame's C structure. These releases of
@@ -114,7 +126,8 @@ _PATH_TO_LOCALS = {(3, 10): (5,), (3, 11): (1, 3), (3, 12): (1, 5)}
 def locals_so_far(frame: FrameType) -> dict[str, Any]:
     """Returns the frame's dict for ``locals()`` as it stands, before Python 3.13. It is empty if there is none."""
     *pointers, slot = _PATH_TO_LOCALS[sys.version_info[:2]]
-    start, objects = id(frame) + object.__basicsize__, ctypes.POINTER(ctypes.py_object)
+    start = id(frame) + object.__basicsize__
+    objects = ctypes.POINTER(ctypes.py_object)
     try:
         if not pointers:
             found = ctypes.cast(start, objects)[slot]
@@ -122,4 +135,6 @@ def locals_so_far(frame: FrameType) -> dict[str, Any]:
             found = ctypes.cast(start, ctypes.POINTER(objects))[pointers[0]][slot]
     except ValueError:  # the pointer is null
         return {}
-    return found if type(found) is dict else {}
+    if type(found) is not dict:
+        return {}
+    return found

@@ -18,7 +18,7 @@ STRICT = "LIGHTNING_MEMVIZ_STRICT"  # set to 1, errors are raised; our tests do 
 
 
 class Guard:
-    """Turns an error into one warning.
+    """A guard turns an error into one warning.
 
     Args:
         on_failure: Takes away all that we have put in place. Gets the cause.
@@ -30,7 +30,7 @@ class Guard:
         self._warned: set[str] = set()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a part of the measurement. After its first error, none is called again."""
+        """Calls a part of the measurement. After its first error, none is called again."""
         if self.failed:
             return None
         try:
@@ -51,7 +51,7 @@ class Guard:
 
     @contextlib.contextmanager
     def attempt(self, what: str) -> Iterator[None]:
-        """For one destination of the results. Its failure costs no other, and is reported once."""
+        """Guards one destination of the results. Its failure costs no other, and is reported once."""
         try:
             yield
         except Exception as error:
@@ -85,8 +85,9 @@ def raise_if_from_a_signal(error: Exception) -> None:
 def _was_given(callee: FrameType, caller: FrameType) -> bool:
     """Python calls a handler with the frame that it interrupted. No other function gets its caller's frame."""
     for value in variables(callee).values():
-        arguments = value if type(value) is tuple else (value,)
-        if any(argument is caller for argument in arguments):
+        if value is caller:
+            return True
+        if type(value) is tuple and any(argument is caller for argument in value):  # as in `*args`
             return True
     return False
 

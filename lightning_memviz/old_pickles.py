@@ -77,10 +77,19 @@ def job_of(old: Any) -> "Job":
     state = vars(old)
     captures = []
     for capture in state["captures"]:
-        version = 1 if type(capture).__module__.endswith(".records") else 2
-        captures.append(codec.from_document({"format": codec.FORMAT, "version": version, **_as_json(capture)}))
-    damaged = [DamagedFile(each.rank, each.message.partition(" was left out. ")[2]) for each in state["problems"]]
+        document = {"format": codec.FORMAT, "version": _format_version(capture), **_as_json(capture)}
+        captures.append(codec.from_document(document))
+    damaged = []
+    for problem in state["problems"]:
+        _, _, reason = problem.message.partition(" was left out. ")
+        damaged.append(DamagedFile(problem.rank, reason))
     return Job(captures, damaged, whole=state["whole"])
+
+
+def _format_version(capture: Any) -> int:
+    if type(capture).__module__.endswith(".records"):
+        return 1
+    return 2
 
 
 def forecast_lines(old: Any) -> State:
@@ -96,7 +105,8 @@ def forecast_lines(old: Any) -> State:
     columns = {name: np.array(blocks[name], dtype=np.int64) for name in ("size", "allocated_at", "freed_at")}
     requested = np.maximum(columns["size"] - np.array(blocks.get("rounding", 0), dtype=np.int64), 0)
     slopes = {name: state[name] for name in ("slope", "least", "most", "unmatched")}
-    on_host, event_count = table["device"] == "cpu", len(table["time_us"])
+    on_host = table["device"] == "cpu"
+    event_count = len(table["time_us"])
     return {"on_host": on_host, "event_count": event_count, "requested": requested, **columns, **slopes}
 
 
@@ -107,7 +117,10 @@ def callback_state(old: State) -> State:
 
 def profiler_state(old: State) -> State:
     state = dict(old)
-    loop = vars(state.pop("_subject" if "_subject" in state else "_adapter"))
+    loop_key = "_adapter"
+    if "_subject" in state:
+        loop_key = "_subject"
+    loop = vars(state.pop(loop_key))
     return {**state, "_options": vars(state["_options"]), "_model": loop["_model"], "_optimizers": loop["_optimizers"]}
 
 

@@ -14,7 +14,7 @@ from lightning_memviz.replay.phases import PhaseTimeline
 
 
 def replay(recording: Recording, strategies: Sequence[ExtraPasses] = ()) -> list[BlockTable]:
-    """One table a device, the host's last."""
+    """Returns one table for each device, with the host's last."""
     timeline = PhaseTimeline(recording.spans, recording.start)
     tables = []
     for device in _devices_in_use(recording):
@@ -33,17 +33,20 @@ def replay(recording: Recording, strategies: Sequence[ExtraPasses] = ()) -> list
         classify.name_workspaces(draft)
 
         judged = needs.judge(draft)
-        describe(draft, [block for block, (_, holder) in judged.items() if holder != GRAPH])
+        held_outside_the_graph = [block for block, (_, holder) in judged.items() if holder != GRAPH]
+        describe(draft, held_outside_the_graph)
         needs.note(draft, judged)
         tables.append(finish(draft))
     return tables
 
 
 def _devices_in_use(recording: Recording) -> list[str]:
-    devices = {
-        device
-        for device, recorded in recording.devices.items()
-        if recorded.events or recorded.initial or recorded.initial_reserved
-    }
-    devices.update(device for scan in recording.scans for device, storages in scan.storages.items() if storages)
-    return sorted(devices or {HOST}, key=lambda device: (device == HOST, device))
+    devices = set()
+    for device, recorded in recording.devices.items():
+        if recorded.events or recorded.initial or recorded.initial_reserved:
+            devices.add(device)
+    for scan in recording.scans:
+        devices.update(device for device, storages in scan.storages.items() if storages)
+    if not devices:
+        return [HOST]
+    return sorted(devices, key=lambda device: (device == HOST, device))

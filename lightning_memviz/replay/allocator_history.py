@@ -27,17 +27,21 @@ def has_expandable_segments(snapshot: Snapshot) -> bool:
 
 
 def is_private(segment: dict[str, Any]) -> bool:
-    """Whether it belongs to the pool of a CUDA graph or to a ``MemPool``."""
+    """Tells whether a segment belongs to the pool of a CUDA graph or to a ``MemPool``."""
     return any(segment.get("segment_pool_id", ()))
 
 
 def block_sizes(segments: list[dict[str, Any]]) -> dict[int, int]:
-    blocks = (block for segment in segments for block in segment["blocks"])
-    return {block["address"]: block["size"] for block in blocks if block["state"] == "active_allocated"}
+    sizes = {}
+    for segment in segments:
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated":
+                sizes[block["address"]] = block["size"]
+    return sizes
 
 
 def private_pools(snapshot: Snapshot) -> list[set[int]]:
-    """The addresses of each one's segments, with those that it has given back."""
+    """Returns the addresses of each private pool's segments, with those that it has given back."""
     pools: dict[tuple[int, ...], set[int]] = defaultdict(set)
     for segment in filter(is_private, snapshot["segments"]):
         pools[tuple(segment["segment_pool_id"])].add(segment["address"])
@@ -50,7 +54,7 @@ def private_pools(snapshot: Snapshot) -> list[set[int]]:
 def read_devices(
     snapshot: Snapshot, since_us: int = 0, sizes: dict[int, int] | None = None, unsplit: Container[int] = ()
 ) -> dict[str, DeviceEvents]:
-    """The events of each device that is in use, from that time on.
+    """Returns the events of each device that is in use, from that time on.
 
     Args:
         sizes: The ``block_sizes`` at that time. Without them, a large block that is older than the history and is
@@ -62,7 +66,8 @@ def read_devices(
         if since_us:
             entries = [entry for entry in entries if entry["time_us"] >= since_us]
         segments = [segment for segment in snapshot["segments"] if segment["device"] == index]
-        recorded = _undo(entries, _Heap(segments, snapshot.get("allocator_settings", {}), unsplit), sizes or {})
+        heap = _Heap(segments, snapshot.get("allocator_settings", {}), unsplit)
+        recorded = _undo(entries, heap, sizes or {})
         recorded.expandable_segments = has_expandable_segments(snapshot)
         recorded.private_pool_bytes = sum(each["total_size"] for each in segments if is_private(each))
         if recorded.events or recorded.initial or recorded.failure_time is not None:
@@ -71,14 +76,17 @@ def read_devices(
 
 
 def entry_times(entries: list[dict[str, Any]]) -> list[int]:
-    """In nanoseconds, never falling. In an old snapshot an entry has no time, and its position stands in."""
+    """Returns the time of each entry in nanoseconds. The times never fall.
+
+    In an old snapshot an entry has no time, and its position stands in.
+    """
     microseconds = np.array([entry.get("time_us", position) for position, entry in enumerate(entries)], dtype=np.int64)
-    times: list[int] = (1000 * np.maximum.accumulate(microseconds) + 500).tolist()
+    times: list[int] = (1000 * np.maximum.accumulate(microseconds) + 500).tolist()  # the middle of each microsecond
     return times
 
 
 class _Heap:
-    """Where the blocks of one device lie, and the allocator's rules for the size of a block."""
+    """A heap knows where the blocks of one device lie, and the allocator's rules for the size of a block."""
 
     def __init__(self, segments: list[dict[str, Any]], settings: dict[str, Any], unsplit: Container[int]) -> None:
         self._unsplit = unsplit
@@ -121,40 +129,55 @@ class _Heap:
         """A large block also takes the free space after it, unless that is worth splitting off."""
         if address in self._unsplit and address in self._segment_ends:
             return self._segment_ends[address] - address
-        size = (
-            self._rounded_by_divisions(requested) if self._rounds_by_divisions else requested + -requested % BLOCK_STEP
-        )
+        size = requested + -requested % BLOCK_STEP
+        if self._rounds_by_divisions:
+            size = self._rounded_by_divisions(requested)
         if size <= LARGEST_SMALL_BLOCK or self._always_splits:
             return size
         segment = bisect_right(self._starts, address)
-        end = self._segment_ends[self._starts[segment - 1]] if segment else 0
+        end = 0
+        if segment:
+            end = self._segment_ends[self._starts[segment - 1]]
         following = bisect_right(self._occupied, address)
         if following < len(self._occupied):
             end = min(end, self._occupied[following])
         gap = max(end - address - size, 0)
-        return size + gap if gap <= LARGEST_SMALL_BLOCK or 0 <= self._max_split_size <= size else size
+        is_too_large_to_split = 0 <= self._max_split_size <= size
+        if gap <= LARGEST_SMALL_BLOCK or is_too_large_to_split:
+            return size + gap
+        return size
 
     def _rounded_by_divisions(self, size: int) -> int:
         power_of_two = 1 << max(size.bit_length() - 1, 0)
-        interval = min(max(power_of_two // MIB, 1), max(map(int, self._divisions)))
+        last_interval = max(map(int, self._divisions))
+        interval = min(max(power_of_two // MIB, 1), last_interval)
         divisions: int = self._divisions.get(str(interval), 0)
-        step = power_of_two // divisions if divisions > 1 and size > BLOCK_STEP * divisions else BLOCK_STEP
+        step = BLOCK_STEP
+        if divisions > 1 and size > BLOCK_STEP * divisions:
+            step = power_of_two // divisions
         return size + -size % step
 
 
 def _undo(entries: list[dict[str, Any]], heap: _Heap, first_sizes: dict[int, int]) -> DeviceEvents:
     """Goes through the entries backwards, which leaves the heap in its first state."""
     # A freed block stops counting at `free_requested`, but keeps its address until other streams are done with it.
-    freeing = "free_requested" if any(each["action"] == "free_requested" for each in entries) else "free_completed"
+    freeing = "free_completed"
+    if any(each["action"] == "free_requested" for each in entries):
+        freeing = "free_requested"
     found = DeviceEvents(peak_reserved=heap.reserved)
     add = found.events.append
     freed: dict[int, int] = {}  # the requested size of each block whose free has been undone
     for time, entry in zip(reversed(entry_times(entries)), reversed(entries), strict=True):
-        action, requested, address = entry["action"], entry["size"], entry.get("addr", 0)
+        action = entry["action"]
+        requested = entry["size"]
+        address = entry.get("addr", 0)
         is_large = requested > LARGEST_SMALL_BLOCK
         if action == "alloc":
-            survivor = None if freed.pop(address, None) is not None else heap.final.pop(address, None)
-            size = survivor.size if survivor else heap.block_size(address, requested)
+            was_freed = freed.pop(address, None) is not None
+            if not was_freed and address in heap.final:
+                size = heap.final.pop(address).size
+            else:
+                size = heap.block_size(address, requested)
             add((time, address, size, size - requested, heap.reserved, None))
             if is_large:
                 heap.vacate(address)
@@ -174,7 +197,8 @@ def _undo(entries: list[dict[str, Any]], heap: _Heap, first_sizes: dict[int, int
             heap.occupy(address)
 
     found.events.reverse()
-    found.initial, found.initial_reserved = heap.final, heap.reserved
+    found.initial = heap.final
+    found.initial_reserved = heap.reserved
     for address, requested in freed.items():
         size = first_sizes.get(address) or heap.block_size(address, requested)
         found.initial[address] = LiveBlock(size, size - requested)

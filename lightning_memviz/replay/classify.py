@@ -1,4 +1,4 @@
-"""The third pass: gives a layer and a category to the blocks that no scan has named."""
+"""The third pass gives a layer and a category to the blocks that no scan has named."""
 
 from collections import Counter, defaultdict
 
@@ -30,14 +30,16 @@ def by_lifetime(draft: Draft) -> None:
     kept_for_backward = np.isin(made_in.phase, (IN_FORWARD, IN_OTHER)) & (blocks.freed_at >= next_backward)
 
     forward_end = np.searchsorted(draft.times, draft.timeline.forward_end)
-    left_by_forward = draft.outlives_batch() | ((blocks.allocated_at < forward_end) & (blocks.freed_at >= forward_end))
+    outlives_forward = (blocks.allocated_at < forward_end) & (blocks.freed_at >= forward_end)
+    left_by_forward = draft.outlives_batch() | outlives_forward
     if draft.failed_at is not None and not draft.recording.complete:
         left_by_forward |= blocks.freed_at > draft.failed_at  # the exception frees what backward would have used
     is_activation = np.where(has_backward, kept_for_backward, left_by_forward & (made_in.phase == IN_FORWARD))
 
     # A profiler's step may end between a forward and its backward.
     awaits_backward = is_activation & has_backward & (next_backward == draft.event_count)
-    is_left_behind, by_collective = draft.left_behind(), made_in.activity == Activity.COLLECTIVE
+    is_left_behind = draft.left_behind()
+    by_collective = made_in.activity == Activity.COLLECTIVE
     rules = [  # the first that applies decides
         (blocks.allocated_at == 0, OTHER),
         ((made_in.activity == Activity.SHARDING) | (by_collective & is_left_behind), COMMUNICATION),
@@ -45,50 +47,61 @@ def by_lifetime(draft: Draft) -> None:
         (is_activation, ACTIVATIONS),
         (by_collective, COMMUNICATION),
     ]
-    blocks.category = np.select([applies for applies, _ in rules], [category for _, category in rules], TEMPORARIES)
+    conditions = [applies for applies, _ in rules]
+    categories = [category for _, category in rules]
+    blocks.category = np.select(conditions, categories, TEMPORARIES)
     blocks.layer = made_in.layer
 
 
 def by_reuse(draft: Draft) -> None:
     """A block that Inductor uses for several tensors is described as the one that it holds at the peak."""
-    if not (reuses := draft.recording.origins.reuses) or not draft.is_measured:
+    reuses = draft.recording.origins.reuses
+    if not reuses or not draft.is_measured:
         return
     blocks = draft.blocks
     made = np.flatnonzero(~blocks.from_scan)
     made = made[np.argsort(blocks.allocated_at[made], kind="stable")]
+    made_times = draft.times[blocks.allocated_at[made]]
+    positions = np.searchsorted(made_times, [each.start for each in reuses]).tolist()
     peak = draft.peak_event()
-    is_wanted, sizes = blocks.alive(peak), blocks.requested
-    positions = np.searchsorted(draft.times[blocks.allocated_at[made]], [each.start for each in reuses]).tolist()
+    at_peak = blocks.alive(peak)
+    sizes = blocks.requested
     for reuse, position in zip(reuses, positions, strict=True):
-        for block in made[position : position + 1].tolist():
-            if is_wanted[block] and sizes[block] == reuse.size and reuse.end <= draft.times[peak]:
-                draft.origins[block] = reuse.origin
-                if reuse.layer is not None:
-                    blocks.layer[block] = draft.layer_index(reuse.layer)
+        if position == len(made):  # nothing was allocated after it began
+            continue
+        block = int(made[position])
+        if at_peak[block] and sizes[block] == reuse.size and reuse.end <= draft.times[peak]:
+            draft.origins[block] = reuse.origin
+            if reuse.layer is not None:
+                blocks.layer[block] = draft.layer_index(reuse.layer)
 
 
 def by_compiled_results(draft: Draft) -> None:
     """Inductor uses a block for one tensor after another. The last is the one that the block is held for."""
-    blocks, results = draft.blocks, draft.recording.origins.compiled_results
+    results = draft.recording.origins.compiled_results
     if not results:
         return
+    blocks = draft.blocks
     by_address = defaultdict(list)
     times = draft.times[blocks.allocated_at].tolist()
     for block in np.flatnonzero(~blocks.from_scan).tolist():
         by_address[int(blocks.address[block])].append(block)
     for result in reversed(results):  # of two results in one block, the first wins
         made = [block for block in by_address[result.address] if result.start <= times[block] <= result.end]
-        for block in made[-1:]:
-            draft.origins[block] = result.origin
-            if result.layer is not None:
-                blocks.layer[block] = draft.layer_index(result.layer)
+        if not made:
+            continue
+        block = made[-1]
+        draft.origins[block] = result.origin
+        if result.layer is not None:
+            blocks.layer[block] = draft.layer_index(result.layer)
 
 
 def name_workspaces(draft: Draft) -> None:
     """cuBLAS keeps one workspace for each stream of the training thread, and one more for backward's thread."""
-    blocks, streams = draft.blocks, draft.recorded.possible_workspaces
+    streams = draft.recorded.possible_workspaces
     if not streams:
         return
+    blocks = draft.blocks
     ownerless = draft.outlives_batch() & draft.unnamed() & ~blocks.is_result
     last_seen = {each.address: each.time for each in draft.recording.origins.seen if each.address in streams}
     for address, time in last_seen.items():  # a tensor of that size, as after a failure
@@ -97,6 +110,7 @@ def name_workspaces(draft: Draft) -> None:
     for block in np.flatnonzero(ownerless & np.isin(blocks.address, list(streams))).tolist():
         key = streams[blocks.address[block]], int(blocks.requested[block])
         may_be_backwards = blocks.from_scan[block] or draft.running.phase[blocks.allocated_at[block]] == IN_BACKWARD
-        if named[key] < (2 if may_be_backwards else 1):
+        most_workspaces = 2 if may_be_backwards else 1
+        if named[key] < most_workspaces:
             named[key] += 1
             draft.name(block, OTHER, WORKSPACE)

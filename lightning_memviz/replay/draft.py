@@ -1,4 +1,4 @@
-"""One device's block table while the passes of the replay work on it."""
+"""A draft is one device's block table while the passes of the replay work on it."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,11 +12,12 @@ from lightning_memviz.model.origins import Origin
 from lightning_memviz.replay.phases import PhaseTimeline
 
 NO_UNIT = -1
+_FLAGS = ("from_scan", "is_result", "overwritten")  # the columns of booleans
 
 
 @dataclass(eq=False)
 class DraftBlocks(Blocks):
-    """The table's columns, and what only the replay needs to know of each block."""
+    """Draft blocks have the table's columns, and what only the replay needs to know of each block."""
 
     address: Column
     from_scan: Column  # no event allocated it: a scan found it, or it is older than the batch
@@ -25,15 +26,21 @@ class DraftBlocks(Blocks):
 
     @classmethod
     def of(cls, **columns: Column | list[int]) -> "DraftBlocks":
-        """A column that is not given is all zero."""
-        flags, zeros = ("from_scan", "is_result", "overwritten"), np.zeros(len(columns["size"]))
-        types = {name: bool if name in flags else np.int64 for name in cls.__dataclass_fields__}
-        return cls(**{name: np.array(columns.get(name, zeros), dtype=kind) for name, kind in types.items()})
+        """Returns blocks with these columns. A column that is not given is all zero."""
+        zeros = np.zeros(len(columns["size"]))
+        arrays: dict[str, Column] = {}
+        for name in cls.__dataclass_fields__:
+            values = columns.get(name, zeros)
+            if name in _FLAGS:
+                arrays[name] = np.array(values, dtype=bool)
+            else:
+                arrays[name] = np.array(values, dtype=np.int64)
+        return cls(**arrays)
 
 
 @dataclass(eq=False)
 class Running(Columns):
-    """What was running at each event. One entry more stands for the time after the batch."""
+    """These columns tell what was running at each event. One more entry stands for the time after the batch."""
 
     phase: Column
     layer: Column
@@ -67,7 +74,7 @@ class Draft:
 
     @property
     def is_exact(self) -> bool:
-        """Whether every block is known, so that a scan only gives it a name."""
+        """Tells whether every block is known, so that a scan only gives it a name."""
         return self.recorded.initial is not None
 
     @property
@@ -93,7 +100,7 @@ class Draft:
         return outlives
 
     def left_behind(self) -> Mask:
-        """The blocks that outlive a complete batch, although its result does not hold them."""
+        """Returns the blocks that outlive a complete batch, although its result does not hold them."""
         return self.outlives_batch() & ~self.blocks.is_result & self.recording.complete
 
     def unnamed(self) -> Mask:
@@ -102,7 +109,7 @@ class Draft:
         return unnamed
 
     def name(self, block: int, category: int, tensor: str) -> None:
-        """Name a block that no scan can see."""
+        """Names a block that no scan can see."""
         size = int(self.blocks.size[block] - self.blocks.rounding[block])
         self.names[block] = [StorageSlice("", category, tensor, size)]
 
@@ -124,11 +131,13 @@ class Draft:
         return np.maximum(np.searchsorted(self._segment_starts, times, side="right") - 1, 0)
 
     def _unit_index(self, unit: str | None) -> int:
-        return NO_UNIT if unit is None else self.layer_index(unit)
+        if unit is None:
+            return NO_UNIT
+        return self.layer_index(unit)
 
 
 class ExtraPasses(Protocol):
-    """What a distributed strategy adds to the replay."""
+    """A distributed strategy adds these passes to the replay."""
 
     def repair(self, draft: Draft) -> None: ...
 

@@ -1,4 +1,6 @@
-"""The last pass: gives the blocks their names from the scans, and packs the table."""
+"""The last pass gives the blocks their names from the scans, and packs the table."""
+
+from itertools import chain
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from lightning_memviz.model.origins import Layout, Line, Origin
 from lightning_memviz.model.quoting import quote_line
 from lightning_memviz.replay.draft import Draft
 
-_MAX_CODE_LENGTH = 200
+_MAX_CODE_LENGTH = 200  # in characters. Each table stores the text of its lines.
 _Fields = tuple[str, Layout | None, Line | None, str, str]  # of an `Origin`, which is slower to make
 
 
@@ -59,10 +61,8 @@ def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[_Fields, in
     """A named block becomes one block for each slice of its storage."""
     whole = Blocks(**{name: getattr(draft.blocks, name) for name in Blocks.__dataclass_fields__})
     whole.description[list(draft.origins)] = [origins.setdefault(each, len(origins)) for each in draft.origins.values()]
-    # What one layer made and another layer is called with is no input of the batch.
-    made_by_layer = ((whole.layer != 0) & ~draft.blocks.from_scan).tolist()
-    names = {at: slices for at, slices in draft.names.items() if slices[0].category != INPUTS or not made_by_layer[at]}
-    slices = [each for group in names.values() for each in group]
+    names = _true_names(draft)
+    slices = list(chain.from_iterable(names.values()))
     positions = np.array(list(names), dtype=np.int64)
     counts = np.array(list(map(len, names.values())), dtype=np.int64)
 
@@ -73,16 +73,13 @@ def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[_Fields, in
     named.category = as_ints([each.category for each in slices])
     named.tensor = as_ints([tensors.setdefault(each.tensor, len(tensors)) for each in slices])
     named.unsharded_size = as_ints([each.unsharded_size for each in slices])
-    known = draft.origins  # a scan has seen the tensor itself, so its shape comes first
-    found = [
-        _of_slice(known[at], each) if at in known else ("", each.layout, None, "", "")
-        for at, group in names.items()
-        for each in group
-    ]
-    named.description = as_ints([origins.setdefault(each, len(origins)) for each in found])
+    slice_origins = _origins_of_slices(names, draft.origins)
+    named.description = as_ints([origins.setdefault(each, len(origins)) for each in slice_origins])
+
     # The last slice of a storage takes what the block has beyond it.
     last = np.cumsum(counts) - 1
-    named.size[last] += whole.size[positions] - np.diff(np.cumsum(named.size)[last], prepend=0)
+    storage_sizes = np.diff(np.cumsum(named.size)[last], prepend=0)
+    named.size[last] += whole.size[positions] - storage_sizes
     named.rounding = np.zeros_like(named.size)
     named.rounding[last] = np.minimum(whole.rounding[positions], named.size[last])
 
@@ -91,26 +88,54 @@ def _with_names(draft: Draft, tensors: dict[str, int], origins: dict[_Fields, in
     return named.followed_by(whole.select(unnamed))
 
 
+def _true_names(draft: Draft) -> dict[int, list[StorageSlice]]:
+    """Leaves out the false inputs. What one layer made and another is called with is no input of the batch."""
+    made_by_layer = ((draft.blocks.layer != 0) & ~draft.blocks.from_scan).tolist()
+    return {at: slices for at, slices in draft.names.items() if slices[0].category != INPUTS or not made_by_layer[at]}
+
+
+def _origins_of_slices(names: dict[int, list[StorageSlice]], known: dict[int, Origin]) -> list[_Fields]:
+    found: list[_Fields] = []
+    for block, slices in names.items():
+        for each in slices:
+            if block in known:
+                found.append(_of_slice(known[block], each))
+            else:
+                found.append(("", each.layout, None, "", ""))
+    return found
+
+
 def _of_slice(origin: Origin, named: StorageSlice) -> _Fields:
-    fits = origin.layout and origin.layout.size == named.size
-    return origin.op, named.layout or (origin.layout if fits else None), origin.line, origin.needed, origin.holder
+    layout = named.layout  # a scan has seen the tensor itself, so its shape comes first
+    if not layout and origin.layout and origin.layout.size == named.size:
+        layout = origin.layout
+    return origin.op, layout, origin.line, origin.needed, origin.holder
 
 
 def _descriptions(origins: list[_Fields]) -> tuple[Descriptions, list[str]]:
     texts = {"": 0}
-    rows = np.array([[texts.setdefault(text, len(texts)) for text in _as_text(origin)] for origin in origins])
-    return Descriptions(**dict(zip(Description._fields, rows.T, strict=True))).map(narrow), list(texts)
+    rows = []
+    for origin in origins:
+        rows.append([texts.setdefault(text, len(texts)) for text in _as_text(origin)])
+    columns = dict(zip(Description._fields, np.array(rows).T, strict=True))
+    return Descriptions(**columns).map(narrow), list(texts)
 
 
 def _as_text(origin: _Fields) -> Description:
     op, layout, line, needed, holder = origin
-    shape, dtype = (str(list(layout.shape)), layout.dtype) if layout else ("", "")
-    source, code = (f"{line[0]}:{line[1]}", quote_line(*line)[:_MAX_CODE_LENGTH]) if line else ("", "")
+    shape = dtype = source = code = ""
+    if layout:
+        shape = str(list(layout.shape))
+        dtype = layout.dtype
+    if line:
+        file, number = line
+        source = f"{file}:{number}"
+        code = quote_line(file, number)[:_MAX_CODE_LENGTH]
     return Description(op, shape, dtype, source, code, needed, holder)
 
 
 def _unexplained(excess: Ints) -> Blocks:
-    """Blocks for what the allocator counts beyond ours: a new one each time that this changes."""
+    """Returns blocks for what the allocator counts beyond ours. A new one begins each time that this changes."""
     excess = np.maximum(excess, 0)
     starts = _changes(excess)
     zeros = np.zeros_like(starts)
@@ -128,5 +153,5 @@ def _unexplained(excess: Ints) -> Blocks:
 
 
 def _changes(*series: Ints) -> Ints:
-    """The first position, and each at which any of the series changes."""
+    """Returns the first position, and each at which any of the series changes."""
     return np.flatnonzero(np.diff(series, prepend=-1).any(axis=0))

@@ -1,8 +1,7 @@
-"""The first pass: pairs one device's allocations with their frees, and with what the tensor scans found."""
+"""The first pass pairs one device's allocations with their frees, and with what the tensor scans found."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
@@ -40,7 +39,8 @@ def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
     columns = _EventColumns(*zip(*events, strict=True))
     times = as_ints([recording.start, *columns.time, *map(attrgetter("time"), notes)])
     is_note = np.argsort(times[1:], kind="stable") >= len(events)
-    event_numbers, note_numbers = np.flatnonzero(~is_note) + 1, np.flatnonzero(is_note) + 1
+    event_numbers = np.flatnonzero(~is_note) + 1  # event 0 is the start of the batch
+    note_numbers = np.flatnonzero(is_note) + 1
 
     start_total = recording.start_totals.get(device)
     pairing = _Pairing(recorded, columns, event_numbers, event_count=len(times))
@@ -63,11 +63,19 @@ def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
 
     if events and columns.total[0] is not None:
         start_total = columns.total[0] - columns.size[0]
+    totals = None
+    if start_total is not None and recorded.initial is None:
+        totals = _carried_on(event_numbers, len(times), columns.total, start_total)
+
     start_reserved = recorded.initial_reserved
     if events and start_reserved is None:
         start_reserved = columns.reserved[0]
-    counter = partial(_carried_on, event_numbers, len(times))
+    reserved = None
+    if start_reserved is not None:
+        reserved = _carried_on(event_numbers, len(times), columns.reserved, start_reserved)
+
     blocks, names, variables = pairing.result()
+    layer_names = dict.fromkeys(["", *recording.layers])
     return Draft(
         recording=recording,
         timeline=timeline,
@@ -76,10 +84,10 @@ def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
         times=np.sort(np.maximum(times, recording.start)),
         blocks=blocks,
         names=names,
-        totals=None if start_total is None or recorded.initial is not None else counter(columns.total, start_total),
-        reserved=None if start_reserved is None else counter(columns.reserved, start_reserved),
+        totals=totals,
+        reserved=reserved,
         failed_at=failed_at,
-        layers={name: index for index, name in enumerate(dict.fromkeys(["", *recording.layers]))},
+        layers={name: index for index, name in enumerate(layer_names)},
     )
 
 
@@ -93,7 +101,11 @@ def _notes(recording: Recording, device: str, recorded: DeviceEvents) -> list[_N
 
 
 def _reports_every_free(recorded: DeviceEvents) -> bool:
-    return recorded.initial is not None or bool(recorded.events and Event(*recorded.events[0]).total is not None)
+    if recorded.initial is not None:
+        return True
+    if not recorded.events:
+        return False
+    return Event(*recorded.events[0]).total is not None
 
 
 class _Pairing:
@@ -102,9 +114,13 @@ class _Pairing:
     def __init__(self, recorded: DeviceEvents, events: _EventColumns, numbers: Ints, event_count: int) -> None:
         self._is_exact = recorded.initial is not None
         self._frees_have_true_sizes = not self._is_exact and _reports_every_free(recorded)
-        self._count, self._end, self._taken = len(numbers), event_count, 0
+        self._count = len(numbers)  # of the allocator's events
+        self._end = event_count
+        self._taken = 0  # how many of the allocator's events have been paired
         self._step = 1  # what the sizes of scanned storages are rounded to
-        self._addresses, self._sizes, self._roundings = list(events.address), list(events.size), list(events.rounding)
+        self._addresses = list(events.address)
+        self._sizes = list(events.size)
+        self._roundings = list(events.rounding)
         self._allocated_at: list[int] = numbers.tolist()
         self._freed_at = [event_count] * len(numbers)
         self._names: dict[int, list[StorageSlice]] = {}
@@ -115,11 +131,15 @@ class _Pairing:
 
     def round_if_it_fits(self, storages: dict[int, list[StorageSlice]], total: int) -> None:
         """The caching allocator rounds sizes, and cudaMallocAsync does not."""
-        if sum(_size(slices) + -_size(slices) % BLOCK_STEP for slices in storages.values()) <= total:
+        sizes = map(_size, storages.values())
+        rounded_total = sum(size + -size % BLOCK_STEP for size in sizes)
+        if rounded_total <= total:
             self._step = BLOCK_STEP
 
     def take_events(self, until: int) -> None:
-        live, freed_at, taken = self._live, self._freed_at, slice(self._taken, until)
+        live = self._live
+        freed_at = self._freed_at
+        taken = slice(self._taken, until)
         events = zip(self._addresses[taken], self._sizes[taken], self._allocated_at[taken], strict=True)
         for position, (address, size, event) in enumerate(events, self._taken):
             if address in live:
@@ -133,7 +153,8 @@ class _Pairing:
             self._freed_at[self._live.pop(address)] = event
 
     def scan(self, storages: dict[int, list[StorageSlice]], event: int) -> None:
-        live, names = self._live, self._names
+        live = self._live
+        names = self._names
         for address, slices in storages.items():
             block = live.get(address)
             if block in names:
@@ -154,17 +175,34 @@ class _Pairing:
                 names[block] = slices
 
     def result(self) -> tuple[DraftBlocks, dict[int, list[StorageSlice]], dict[int, str]]:
-        """The blocks in the order of their allocation, and their names and variables by position."""
-        sizes, allocated_at, freed_at = as_ints(self._sizes), as_ints(self._allocated_at), as_ints(self._freed_at)
-        from_scan, is_result = np.arange(len(sizes)) >= self._count, np.zeros(len(sizes), dtype=bool)
+        """Returns the blocks in the order of their allocation, and their names and variables by position."""
+        sizes = as_ints(self._sizes)
+        entries = self._entries(sizes)
+        order = np.flatnonzero(entries.from_scan | (sizes > 0))  # the other entries are frees
+        order = order[np.argsort(entries.allocated_at[order], kind="stable")]
+        blocks = entries.select(order)
+
+        position = np.empty(len(self._sizes), dtype=np.int64)
+        position[order] = np.arange(len(order))
+        named_positions = position[list(self._names)].tolist()
+        named = sorted(zip(named_positions, self._names.values(), strict=True), key=itemgetter(0))
+        variables = {at: self._results[order[at]] for at in np.flatnonzero(blocks.is_result).tolist()}
+        return blocks, dict(named), variables
+
+    def _entries(self, sizes: Ints) -> DraftBlocks:
+        """Returns one entry for each of the allocator's events, and one for each block that a scan found."""
+        allocated_at = as_ints(self._allocated_at)
+        freed_at = as_ints(self._freed_at)
+        from_scan = np.arange(len(sizes)) >= self._count
+        is_result = np.zeros(len(sizes), dtype=bool)
         is_result[list(self._results)] = True
-        change = np.zeros(self._end + 1, dtype=np.int64)
+        change = np.zeros(self._end + 1, dtype=np.int64)  # of the total, by event
         change[allocated_at[~from_scan]] = sizes[~from_scan]
-        order = np.flatnonzero(from_scan | (sizes > 0))
-        order = order[np.argsort(allocated_at[order], kind="stable")]
-        blocks = DraftBlocks.of(
+        if self._frees_have_true_sizes:
+            sizes = np.maximum(sizes, -change[freed_at])
+        return DraftBlocks.of(
             address=as_ints(self._addresses),
-            size=np.maximum(sizes, -change[freed_at]) if self._frees_have_true_sizes else sizes,
+            size=sizes,
             rounding=as_ints(self._roundings),
             allocated_at=allocated_at,
             freed_at=freed_at,
@@ -172,14 +210,10 @@ class _Pairing:
             is_result=is_result,
             overwritten=change[freed_at] > 0,
         )
-        position = np.empty(len(sizes), dtype=np.int64)
-        position[order] = np.arange(len(order))
-        named = sorted(zip(position[list(self._names)].tolist(), self._names.values(), strict=True), key=itemgetter(0))
-        variables = {at: self._results[order[at]] for at in np.flatnonzero(is_result[order]).tolist()}
-        return blocks.select(order), dict(named), variables
 
     def _add(self, address: int, size: int, rounding: int, event: int) -> int:
-        block = self._live[address] = len(self._sizes)
+        block = len(self._sizes)
+        self._live[address] = block
         self._addresses.append(address)
         self._sizes.append(size)
         self._roundings.append(rounding)
@@ -194,12 +228,16 @@ def _was_a_variable(earlier: list[StorageSlice], later: list[StorageSlice]) -> b
 
 
 def _size(slices: list[StorageSlice]) -> int:
-    return slices[0].size if len(slices) == 1 else sum(each.size for each in slices)
+    if len(slices) == 1:
+        return slices[0].size
+    return sum(each.size for each in slices)
 
 
 def _carried_on(numbers: Ints, count: int, counter: Sequence[int | None], start: int) -> Ints:
-    """A counter after each event. One that does not have it leaves it as it was."""
+    """Returns a counter's value after each event. An event that does not have the counter leaves it as it was."""
     values = np.full(count, -1, dtype=np.int64)
-    values[0], values[numbers] = start, [-1 if each is None else each for each in counter]
-    carried: Ints = values[np.maximum.accumulate(np.arange(count) * (values >= 0))]
+    values[0] = start
+    values[numbers] = [-1 if each is None else each for each in counter]
+    last_known = np.maximum.accumulate(np.arange(count) * (values >= 0))
+    carried: Ints = values[last_known]
     return carried

@@ -1,4 +1,4 @@
-"""The phase timeline of a batch: which phase and which layer were running at each time, worked out from its spans."""
+"""The phase timeline tells which phase and which layer were running at each time. It is worked out from the spans."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from lightning_memviz.model.labels import IN_BACKWARD, IN_FORWARD, IN_OPTIMIZER,
 
 
 class Activity(IntEnum):
-    """What the running code is for."""
+    """An activity is what the running code is for."""
 
     COMPUTING = 0
     SHARDING = 1  # the own work of DDP or FSDP
@@ -25,7 +25,7 @@ class Context(NamedTuple):
 
 @dataclass(slots=True)
 class Segment:
-    """It lasts until the next one starts."""
+    """A segment lasts until the next one starts."""
 
     start: int
     phase: int
@@ -36,7 +36,7 @@ _TOP_LEVEL = Context("")
 
 
 class _NodeMakers:
-    """Which context made each autograd node. On one thread, sequence numbers rise with time."""
+    """Tells which context made each autograd node. On one thread, sequence numbers rise with time."""
 
     def __init__(self, at_first: Context) -> None:
         self._first_numbers = [-1]
@@ -56,13 +56,17 @@ class PhaseTimeline:
 
     def __init__(self, spans: list[Span], start: int) -> None:
         spans = sorted(spans, key=lambda span: (span.start, -span.end))
-        self.segments = [Segment(min(start, spans[0].start) if spans else start, IN_FORWARD, _TOP_LEVEL)]
+        earliest = start
+        if spans:
+            earliest = min(start, spans[0].start)
+        self.segments = [Segment(earliest, IN_FORWARD, _TOP_LEVEL)]
         self.backward_starts: list[int] = []
         self.forward_end = start
 
         self._open_spans: list[Span] = []
         self._outer_contexts: list[Context] = []  # what goes on after each of them
-        self._open_nodes = self._open_optimizers = 0
+        self._open_nodes = 0
+        self._open_optimizers = 0
         self._made_in_forward = _NodeMakers(_TOP_LEVEL)
         self._made_in_recomputation = _NodeMakers(_TOP_LEVEL)  # by reentrant checkpointing
         self._backward_was_announced = False  # then the front end will also say when it ends
@@ -80,9 +84,11 @@ class PhaseTimeline:
         self._settle_backward(IN_OTHER)
 
     def _open(self, span: Span) -> None:
-        phase, outer = self.segments[-1].phase, self.segments[-1].context
+        phase = self.segments[-1].phase
+        outer = self.segments[-1].context
         if type(span) is BackwardNode:
-            phase, outer = IN_BACKWARD, (context := self._open_node(span))
+            phase = IN_BACKWARD
+            outer = context = self._open_node(span)
         elif type(span) is LayerCall:
             phase, context = self._open_layer(span)
             outer = self.segments[-1].context
@@ -93,9 +99,14 @@ class PhaseTimeline:
             self._change_phase(span)
             return
         elif type(span) is Sharding:
-            context = Context(outer.layer, Activity.SHARDING, outer.unit if span.unit is None else span.unit)
-        else:
-            context = Context(outer.layer, Activity.COLLECTIVE) if outer.activity is Activity.COMPUTING else outer
+            unit = span.unit
+            if unit is None:
+                unit = outer.unit
+            context = Context(outer.layer, Activity.SHARDING, unit)
+        elif outer.activity is Activity.COMPUTING:
+            context = Context(outer.layer, Activity.COLLECTIVE)
+        else:  # a collective within other communication
+            context = outer
         self._open_spans.append(span)
         self._outer_contexts.append(outer)
         self._begin(span.start, phase, context)
@@ -108,16 +119,22 @@ class PhaseTimeline:
             if self.segments[-1].phase != IN_BACKWARD:
                 self._enter_backward(node.start)
             self._unsure_from = None
-            self._last_node = self._last_node if node.number is None else node.number
+            if node.number is not None:
+                self._last_node = node.number
         # A node with no number accumulates the gradient that the node before it made.
-        context = self.segments[-1].context if node.number is None else self._makers().of(node.number)
+        context = self.segments[-1].context
+        if node.number is not None:
+            context = self._makers().of(node.number)
         if not self._open_nodes:
             self._made_in_recomputation = _NodeMakers(context)
         self._open_nodes += 1
         return context
 
     def _open_layer(self, call: LayerCall) -> tuple[int, Context]:
-        context = Context(call.layer, Activity.SHARDING if call.is_wrapper else Activity.COMPUTING)
+        activity = Activity.COMPUTING
+        if call.is_wrapper:
+            activity = Activity.SHARDING
+        context = Context(call.layer, activity)
         self._makers().change(call.first_node, context)
         if self._open_nodes or self._backward_was_announced:
             return IN_BACKWARD, context
@@ -129,7 +146,9 @@ class PhaseTimeline:
         self._open_optimizers += 1
         following = bisect_right(self._node_starts, step.start)
         runs_a_closure = following < len(self._node_starts) and self._node_starts[following] < step.end
-        return IN_FORWARD if runs_a_closure else IN_OPTIMIZER
+        if runs_a_closure:
+            return IN_FORWARD
+        return IN_OPTIMIZER
 
     def _change_phase(self, change: PhaseChange) -> None:
         self._settle_backward(IN_OTHER)
@@ -139,7 +158,8 @@ class PhaseTimeline:
         self._begin(change.start, change.phase, self._enclosing_layer())
 
     def _close(self) -> None:
-        span, outer = self._open_spans.pop(), self._outer_contexts.pop()
+        span = self._open_spans.pop()
+        outer = self._outer_contexts.pop()
         if type(span) is BackwardNode:
             # The engine sums and reshapes a node's results after its span, so its context goes on.
             self._open_nodes -= 1
@@ -157,12 +177,17 @@ class PhaseTimeline:
 
     def _close_layer(self, call: LayerCall, outer: Context) -> None:
         self._makers().change(call.next_node, outer)
-        if not self._open_nodes:
-            self._settle_backward(IN_FORWARD if call.layer else IN_OTHER)
-            # Whether the top level is a call depends on the strategy, so it counts only if no other layer does.
-            if call.layer or not self._a_layer_has_ended:
-                self.forward_end = call.end
-                self._a_layer_has_ended = bool(call.layer)
+        if self._open_nodes:
+            return
+        if call.layer:
+            self._settle_backward(IN_FORWARD)
+            self.forward_end = call.end
+            self._a_layer_has_ended = True
+            return
+        self._settle_backward(IN_OTHER)
+        # Whether the top level is a call depends on the strategy, so it counts only if no other layer does.
+        if not self._a_layer_has_ended:
+            self.forward_end = call.end
 
     def _enter_backward(self, time: int) -> None:
         self.backward_starts.append(time)
@@ -181,15 +206,20 @@ class PhaseTimeline:
         for segment in self.segments[self._unsure_from :]:
             # FSDP's last hooks are still a part of backward.
             if segment.context.activity is not Activity.SHARDING or segment is self.segments[-1]:
-                segment.phase, segment.context = phase, self._enclosing_layer()
+                segment.phase = phase
+                segment.context = self._enclosing_layer()
         self._unsure_from = None
 
     def _makers(self) -> _NodeMakers:
-        return self._made_in_recomputation if self._open_nodes else self._made_in_forward
+        if self._open_nodes:
+            return self._made_in_recomputation
+        return self._made_in_forward
 
     def _enclosing_layer(self) -> Context:
-        calls = (span for span in reversed(self._open_spans) if type(span) is LayerCall and not span.is_wrapper)
-        return next((Context(call.layer) for call in calls), _TOP_LEVEL)
+        for span in reversed(self._open_spans):
+            if type(span) is LayerCall and not span.is_wrapper:
+                return Context(span.layer)
+        return _TOP_LEVEL
 
     def _begin(self, time: int, phase: int, context: Context) -> None:
         last = self.segments[-1]

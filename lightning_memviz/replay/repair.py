@@ -1,4 +1,4 @@
-"""The second pass: ends the blocks whose free was not recorded."""
+"""The second pass ends the blocks whose free was not recorded."""
 
 import numpy as np
 
@@ -10,15 +10,16 @@ def end_blocks_that_the_last_scan_missed(draft: Draft) -> None:
     """A storage can be freed by resizing it to nothing, as FSDP does. No weak reference sees that."""
     if draft.is_exact or not draft.recording.scans:
         return
-    blocks, last_event = draft.blocks, draft.event_count - 1
+    blocks = draft.blocks
+    last_event = draft.event_count - 1
     found = draft.recording.scans[-1].storages.get(draft.device, {})
-    for block in np.flatnonzero(
-        blocks.from_scan & draft.outlives_batch() & (blocks.allocated_at < last_event)
-    ).tolist():
-        if int(blocks.address[block]) not in found:
-            is_communication = block in draft.names and draft.names[block][0].category == COMMUNICATION
-            if is_communication or not draft.is_measured:
-                blocks.freed_at[block] = last_event
+    from_an_earlier_scan = blocks.from_scan & (blocks.allocated_at < last_event)
+    for block in np.flatnonzero(from_an_earlier_scan & draft.outlives_batch()).tolist():
+        if int(blocks.address[block]) in found:
+            continue
+        is_communication = block in draft.names and draft.names[block][0].category == COMMUNICATION
+        if is_communication or not draft.is_measured:
+            blocks.freed_at[block] = last_event
 
 
 def end_blocks_where_the_total_falls(draft: Draft) -> None:
@@ -26,12 +27,15 @@ def end_blocks_where_the_total_falls(draft: Draft) -> None:
     if draft.totals is None or not draft.is_measured:
         return
     blocks = draft.blocks
-    candidates = sorted(
-        np.flatnonzero(draft.left_behind() | blocks.overwritten).tolist(), key=lambda at: -blocks.size[at]
-    )
-    falls = -np.diff(draft.totals - blocks.totals(draft.event_count), prepend=0)
-    for event in np.flatnonzero(falls > 0).tolist() if candidates else ():
-        unexplained, freed = falls[event], []
+    candidates = np.flatnonzero(draft.left_behind() | blocks.overwritten).tolist()
+    if not candidates:
+        return
+    candidates.sort(key=lambda block: -blocks.size[block])
+    excess = draft.totals - blocks.totals(draft.event_count)
+    falls = -np.diff(excess, prepend=0)
+    for event in np.flatnonzero(falls > 0).tolist():
+        unexplained = falls[event]
+        freed = []
         for block in candidates:
             if blocks.allocated_at[block] < event < blocks.freed_at[block] and blocks.size[block] <= unexplained:
                 unexplained -= blocks.size[block]

@@ -1,1 +1,1 @@
-"""Turn the files of other tools into captures, through the same replay as a live batch."""
+"""Importers turn the files of other tools into captures, through the same replay as a live batch."""

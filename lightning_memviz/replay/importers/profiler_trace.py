@@ -19,7 +19,8 @@ _STEP = re.compile(r"ProfilerStep#(\d+)")
 _NODE = "autograd::engine::evaluate_function"
 _STACK_MODULE = "nn.Module: "  # with_stack=True
 _LIGHTNING_MODULE = "[pl][module]"
-_MAX_DEPTH = 100
+_MAX_DEPTH = 100  # of nested modules. A name has all its ancestors in it, so their total length grows fast.
+_AFTER_ALL_NODES = 2**62  # a sequence number that no autograd node has
 
 
 class _ProfilerStep(NamedTuple):
@@ -35,13 +36,14 @@ class _Module(NamedTuple):
 
 
 class _ForwardOperator(NamedTuple):
-    """One of forward. Its number is the one that the next autograd node will get."""
+    """A forward operator has the number that the next autograd node will get."""
 
     time: int
     number: int
 
 
-_TIME, _START = attrgetter("time"), attrgetter("start")
+_TIME = attrgetter("time")
+_START = attrgetter("start")
 
 
 def is_trace(document: Any) -> bool:
@@ -78,24 +80,32 @@ class _Reader:
                 "the trace is too old: its memory events have no addresses. Record it again with a newer torch"
             )
         kind = _DEVICE_TYPES.get(args["Device Type"], f"device{args['Device Type']}")
-        device = kind if kind == HOST else f"{kind}:{int(args['Device Id'])}"
-        address, size, total = (int(args[key]) for key in ("Addr", "Bytes", "Total Allocated"))
-        reserved = None if device == HOST else int(args.get("Total Reserved", 0)) or None
+        device = HOST
+        if kind != HOST:
+            device = f"{kind}:{int(args['Device Id'])}"
+        address = int(args["Addr"])
+        size = int(args["Bytes"])
+        total = int(args["Total Allocated"])
+        reserved = None
+        if device != HOST:
+            reserved = int(args.get("Total Reserved", 0)) or None
         self._memory[device].append(Event(_ns(event["ts"]), address, size, reserved=reserved, total=total))
 
     def _read_span(self, event: dict[str, Any]) -> None:
-        name, start = event["name"], _ns(event["ts"])
-        end, args = start + _ns(event.get("dur", 0)), event.get("args", {})
-        number = int(args.get("Sequence number", -1))
+        name = event["name"]
+        start = _ns(event["ts"])
+        end = start + _ns(event.get("dur", 0))
+        args = event.get("args", {})
+        number = _sequence_number(args)
         if name.startswith(_NODE):
-            self._spans.append(BackwardNode(start, end, number if number >= 0 else None))
+            self._spans.append(BackwardNode(start, end, number))
         elif name.startswith("Optimizer.step#"):
             self._spans.append(OptimizerStep(start, end))
         elif name.startswith((_STACK_MODULE, _LIGHTNING_MODULE)):
             self._modules.append(_Module(start, end, name))
         elif step := _STEP.search(name):
             self._steps.append(_ProfilerStep(start, end, int(step[1])))
-        elif number >= 0 and not args.get("Fwd thread id"):
+        elif number is not None and not args.get("Fwd thread id"):
             self._operators.append(_ForwardOperator(start, number))
 
     def capture(self, name: str) -> Capture:
@@ -108,16 +118,13 @@ class _Reader:
 
         info = self._document.get("distributedInfo") or {}
         rank = int(info.get("rank", 0))
-        capture = Capture(name, 0.0, rank, max(int(info.get("world_size", 1)), rank + 1), finished=True)
+        world_size = max(int(info.get("world_size", 1)), rank + 1)
+        capture = Capture(name, 0.0, rank, world_size, finished=True)
         capture.setup = self._setup(name)
-        starts = [span.start for span in spans]
-        for index, (start, end, step) in enumerate(steps):
-            end = steps[index + 1].start if index + 1 < len(steps) else end
-            # Lightning's profiler ends a step after forward, so the steps on either side are needed to read this one.
-            before, after = steps[max(index - 1, 0)].start, max(steps[min(index + 1, len(steps) - 1)].end, end)
-            recording = self._recording(start, end, spans[bisect_left(starts, before) : bisect_left(starts, after)])
+        for index, step in enumerate(steps):
+            recording = self._recording_of_step(steps, index, spans)
             if recording.devices:
-                capture.traces.append(Trace(len(capture.traces), Position(TRAIN, step), replay(recording)))
+                capture.traces.append(Trace(len(capture.traces), Position(TRAIN, step.number), replay(recording)))
         if not capture.traces:
             raise MemvizError("the trace has no memory events within its profiler steps")
 
@@ -129,7 +136,8 @@ class _Reader:
 
     def _step_ranges(self, other_times: list[int]) -> list[_ProfilerStep]:
         times = sorted(event.time for events in self._memory.values() for event in events)
-        first, steps = min([times[0], *other_times]), sorted(self._steps)
+        first = min([times[0], *other_times])
+        steps = sorted(self._steps)
         if not steps:
             return [_ProfilerStep(first, times[-1] + 1, 0)]
         if any(bisect_left(times, start) < bisect_left(times, end) for start, end, _ in steps):
@@ -138,15 +146,28 @@ class _Reader:
         starts = [first, *(end for _, end, _ in steps)]
         return [_ProfilerStep(start, end, step) for start, (_, end, step) in zip(starts, steps, strict=False)]
 
+    def _recording_of_step(self, steps: list[_ProfilerStep], index: int, spans: list[Span]) -> Recording:
+        """A step lasts until the next one starts."""
+        start, end, _ = steps[index]
+        # Lightning's profiler ends a step after forward, so the steps on either side are needed to read this one.
+        spans_from = steps[max(index - 1, 0)].start
+        spans_until = end
+        if index + 1 < len(steps):
+            following = steps[index + 1]
+            end = following.start
+            spans_until = max(following.end, end)
+        first = bisect_left(spans, spans_from, key=_START)
+        last = bisect_left(spans, spans_until, key=_START)
+        return self._recording(start, end, spans[first:last])
+
     def _recording(self, start: int, end: int, spans: list[Span]) -> Recording:
-        recording = Recording(
-            start, list(dict.fromkeys(span.layer for span in spans if type(span) is LayerCall)), spans=spans
-        )
+        layers = dict.fromkeys(span.layer for span in spans if type(span) is LayerCall)
+        recording = Recording(start, list(layers), spans=spans)
         for device, events in self._memory.items():
-            if within := events[bisect_left(events, start, key=_TIME) : bisect_left(events, end, key=_TIME)]:
-                recording.devices[device] = DeviceEvents(
-                    [*within], peak_reserved=max(each.reserved or 0 for each in within) or None
-                )
+            within = events[bisect_left(events, start, key=_TIME) : bisect_left(events, end, key=_TIME)]
+            if within:
+                peak_reserved = max(each.reserved or 0 for each in within)
+                recording.devices[device] = DeviceEvents([*within], peak_reserved=peak_reserved or None)
         return recording
 
     def _module_spans(self) -> list[Span]:
@@ -160,8 +181,10 @@ class _Reader:
                 around.pop()
             if named:
                 layer = label.partition(": ")[2]
+            elif around:
+                layer = f"{around[-1].layer}.{label.removeprefix(_STACK_MODULE)}"
             else:
-                layer = ".".join([*(outer.layer for outer in around[-1:]), label.removeprefix(_STACK_MODULE)])
+                layer = label.removeprefix(_STACK_MODULE)
             if layer.count(".") >= _MAX_DEPTH:
                 raise MemvizError(f"its modules are nested past the limit of {_MAX_DEPTH} levels")
             around.append(LayerCall(start, end, layer, self._next_node(start), self._next_node(end)))
@@ -170,7 +193,9 @@ class _Reader:
 
     def _next_node(self, time: int) -> int:
         following = bisect_left(self._operators, time, key=_TIME)
-        return self._operators[following].number if following < len(self._operators) else 2**62
+        if following == len(self._operators):
+            return _AFTER_ALL_NODES
+        return self._operators[following].number
 
     def _setup(self, name: str) -> Setup:
         setup = Setup(model=name, strategy="torch.profiler trace")
@@ -181,5 +206,14 @@ class _Reader:
         return setup
 
 
+def _sequence_number(args: dict[str, Any]) -> int | None:
+    number = int(args.get("Sequence number", -1))
+    if number < 0:
+        return None
+    return number
+
+
 def _ns(microseconds: float | str) -> int:
-    return microseconds * 1000 if isinstance(microseconds, int) else round(float(microseconds) * 1000)
+    if isinstance(microseconds, int):
+        return microseconds * 1000
+    return round(float(microseconds) * 1000)

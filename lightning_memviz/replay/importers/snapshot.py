@@ -33,7 +33,7 @@ def is_snapshot(document: Any) -> bool:
 
 
 def to_capture(snapshot: Snapshot, name: str) -> tuple[Capture, list[FailedAllocation]]:
-    """The capture, and the allocations whose failure ended the history."""
+    """Returns the capture, and the allocations whose failure ended the history."""
     try:
         return _capture(snapshot, name)
     except MemvizError:
@@ -50,16 +50,19 @@ def _capture(snapshot: Snapshot, name: str) -> tuple[Capture, list[FailedAllocat
     capture = Capture(name, 0.0, finished=True, setup=Setup(name, "CUDA memory snapshot", device=main))
     capture.setup.expandable_segments = devices[main].expandable_segments
 
-    tables, failures = [], []
+    tables = []
+    failures = []
     for device, recorded in devices.items():
         entries = snapshot["device_traces"][int(device.partition(":")[2])]
         times = allocator_history.entry_times(entries) or [0]
-        changes, failure = _phase_changes(entries, times), _last_failure(device, entries)
+        changes = _phase_changes(entries, times)
+        failure = _last_failure(device, entries)
         recording = Recording(times[0] - 1, devices={device: recorded}, spans=[*changes], complete=not failure)
         (table,) = replay(recording, [_LongLivedBlocks(changes)])
         table.measured = bool(recorded.events or failure)
         tables.append(table)
-        failures += [failure] if failure else []
+        if failure:
+            failures.append(failure)
     capture.traces.append(Trace(0, Position(TRAIN, 0), tables, complete=not failures))
 
     if any(table.measured for table in tables):
@@ -81,26 +84,37 @@ class _LongLivedBlocks:
     def classify(self, draft: Draft) -> None:
         if not self._changes:
             return
-        blocks, after_the_end = draft.blocks, -1
-        segment = np.append(
-            np.searchsorted([each.start for each in self._changes], draft.times, "right"), after_the_end
-        )
-        phase = np.array([IN_OTHER, *(each.phase for each in self._changes), IN_OTHER])[segment]
-        made_in, freed_in = phase[blocks.allocated_at], phase[blocks.freed_at]
+        blocks = draft.blocks
+        starts = [each.start for each in self._changes]
+        after_the_end = -1
+        segment = np.append(np.searchsorted(starts, draft.times, "right"), after_the_end)  # of each event
+        segment_phases = np.array([IN_OTHER, *(each.phase for each in self._changes), IN_OTHER])
+        phase = segment_phases[segment]
+        made_in = phase[blocks.allocated_at]
+        freed_in = phase[blocks.freed_at]
         is_activation = (made_in == IN_FORWARD) | ((made_in == IN_OTHER) & (freed_in == IN_BACKWARD))
+
         # A block that lives through two backwards, as cuBLAS's workspace does, is no activation.
-        ends = np.append(np.flatnonzero((phase[:-2] == IN_BACKWARD) & (phase[1:-1] != IN_BACKWARD)), len(phase) - 2)
-        is_activation &= np.searchsorted(ends, blocks.freed_at) - np.searchsorted(ends, blocks.allocated_at) < 2
-        blocks.category[(segment[blocks.allocated_at] != segment[blocks.freed_at]) & ~is_activation] = OTHER
+        ends_a_backward = (phase[:-2] == IN_BACKWARD) & (phase[1:-1] != IN_BACKWARD)
+        last_event = len(phase) - 2
+        ends = np.append(np.flatnonzero(ends_a_backward), last_event)
+        backwards_lived = np.searchsorted(ends, blocks.freed_at) - np.searchsorted(ends, blocks.allocated_at)
+        is_activation &= backwards_lived < 2
+
+        outlives_its_phase = segment[blocks.allocated_at] != segment[blocks.freed_at]
+        blocks.category[outlives_its_phase & ~is_activation] = OTHER
 
 
 def _phase_changes(entries: list[dict[str, Any]], times: list[int]) -> list[PhaseChange]:
-    """From the stack of each allocation, if stacks were recorded."""
-    stacks = [
-        (time, each.get("frames")) for time, each in zip(times, entries, strict=False) if each["action"] == "alloc"
-    ]
+    """Reads the phases from the stack of each allocation, if stacks were recorded."""
+    stacks = []
+    for time, entry in zip(times, entries, strict=False):
+        if entry["action"] == "alloc":
+            stacks.append((time, entry.get("frames")))
+    if not any(frames for _, frames in stacks):
+        return []
     changes: list[PhaseChange] = []
-    for time, frames in stacks if any(frames for _, frames in stacks) else ():
+    for time, frames in stacks:
         phase = _phase_of(frames or [])
         if not changes or phase != changes[-1].phase:
             changes.append(PhaseChange(time, time, phase))
@@ -124,12 +138,17 @@ def _phase_of(frames: list[dict[str, Any]]) -> int:
 
 
 def _last_failure(device: str, entries: list[dict[str, Any]]) -> FailedAllocation | None:
-    """None if the program went on to allocate after it."""
-    last = next((entry for entry in reversed(entries) if entry["action"] in ("alloc", "oom")), None)
+    """Returns the last failed allocation, or None if the program went on to allocate after it."""
+    attempts = (entry for entry in reversed(entries) if entry["action"] in ("alloc", "oom"))
+    last = next(attempts, None)
     if not last or last["action"] != "oom":
         return None
-    size, free = int(last["size"]), int(last["device_free"])
+    size = int(last["size"])
+    free = int(last["device_free"])
+    phase = IN_OTHER
+    if any(entry.get("frames") for entry in entries):
+        phase = _phase_of(last.get("frames") or [])
     had_a_limit = free >= size + _SEGMENT_SLACK  # as from set_per_process_memory_fraction, which is not recorded
-    has_stacks = any(entry.get("frames") for entry in entries)
-    phase = _phase_of(last.get("frames") or []) if has_stacks else IN_OTHER
-    return FailedAllocation(device, size, None if had_a_limit else free, PHASES[phase])
+    if had_a_limit:
+        return FailedAllocation(device, size, None, PHASES[phase])
+    return FailedAllocation(device, size, free, PHASES[phase])
