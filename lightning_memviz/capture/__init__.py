@@ -1,1 +1,1 @@
-"""Everything that touches torch: the event sources, the call tracer, the tensor scan and the counters."""
+"""This part measures a live process, with the event sources, the call tracer, the tensor scan and the counters."""

@@ -1,4 +1,4 @@
-"""The training adapter: how a front end presents the job that is being measured."""
+"""A training adapter is how a front end presents the job that is being measured."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from lightning_memviz.capture.torch_private.distributed import default_store
 
 
 class Root(NamedTuple):
-    """An object outside the model that may hold tensors."""
+    """A root is an object outside the model that may hold tensors."""
 
     name: str
     value: Any
@@ -22,7 +22,7 @@ class Root(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """As the framework counts it."""
+    """Progress is where the run is, as the framework counts it."""
 
     epoch: int | None = None
     global_step: int | None = None
@@ -38,16 +38,16 @@ class TrainingAdapter(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """The model's class. The paths of the model's attributes begin with it."""
+        """Returns the name of the model's class. The paths of the model's attributes begin with it."""
 
     @property
     @abstractmethod
     def device(self) -> torch.device:
-        """This rank's own device. No other is ever asked anything."""
+        """Returns this rank's own device. No other is ever asked anything."""
 
     @abstractmethod
     def model(self) -> nn.Module:
-        """With its wrappers."""
+        """Returns the model with its wrappers."""
 
     @abstractmethod
     def optimizers(self) -> Sequence[Optimizer]: ...
@@ -56,15 +56,15 @@ class TrainingAdapter(ABC):
     def roots(self) -> list[Root]: ...
 
     def excluded(self) -> list[Any]:
-        """Objects that are not worth scanning."""
+        """Returns the objects that are not worth scanning."""
         return []
 
     def reset_each_epoch(self) -> list[Any]:
-        """Objects that the framework empties by itself."""
+        """Returns the objects that the framework empties by itself."""
         return []
 
     def predictions_path(self) -> str | None:
-        """The attribute in which the framework collects the result of each batch of predict."""
+        """Returns the attribute in which the framework collects the result of each batch of predict."""
         return None
 
     def strategy_name(self) -> str:
@@ -80,7 +80,7 @@ class TrainingAdapter(ABC):
         return False
 
     def other_profiler(self) -> str | None:
-        """A profiler that is set to run, whether or not it is recording just now."""
+        """Returns the name of a profiler that is set to run, whether or not it is recording just now."""
         return None
 
     # ---- Where the run is
@@ -89,26 +89,26 @@ class TrainingAdapter(ABC):
         return Progress()
 
     def is_last_of_step(self) -> bool | None:
-        """Whether the batch that is about to run ends a step, or None if that cannot be known."""
+        """Tells whether the batch that is about to run ends a step. Returns None if that cannot be known."""
         return True
 
     def batches_left(self, batch_idx: int, *, has_ended: bool = False) -> int | None:
-        """After this one, until the epoch or the run ends. None if that is not known."""
+        """Returns how many batches follow this one until the epoch or the run ends, or None if that is not known."""
         return None
 
     def has_ended_an_epoch(self, stage: str, batch_idx: int) -> bool:
         return self.batches_left(batch_idx, has_ended=True) == 0
 
     def batch_size(self, batch_idx: int) -> int | None:
-        """The samples in the running batch, if its loader tells."""
+        """Returns the number of samples in the running batch, if its loader tells."""
         return None
 
     def has_another_epoch(self, batches_left: int) -> bool:
-        """Whether this stage will run again, after the batches that are left of this epoch."""
+        """Tells whether this stage will run again, after the batches that are left of this epoch."""
         return False
 
     def update_counter(self) -> int | None:
-        """A number that changes with each update. None where there is no optimizer to observe."""
+        """Returns a number that changes with each update, or None where there is no optimizer to observe."""
         return None
 
     # ---- Where the results go
@@ -123,9 +123,11 @@ class TrainingAdapter(ABC):
         return 0
 
     def key_value_store(self) -> Any:
-        """That of the process group, or None without one."""
-        return default_store() if torch.distributed.is_available() and torch.distributed.is_initialized() else None
+        """Returns the store of the process group, or None without a group."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return default_store()
+        return None
 
     def broadcast(self, message: list[str]) -> list[str]:
-        """Rank 0's message. It is used only in a job of several ranks that has no ``torch.distributed``."""
+        """Returns rank 0's message. It is used only in a job of several ranks that has no ``torch.distributed``."""
         return message

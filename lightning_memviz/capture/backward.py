@@ -16,6 +16,7 @@ from lightning_memviz.capture.calls import CallTracer, OnReturn
 from lightning_memviz.capture.clock import now
 from lightning_memviz.capture.collector import collector_paused
 from lightning_memviz.capture.layouts import dense_tensors
+from lightning_memviz.capture.lines import LineLog
 from lightning_memviz.capture.operators import Edges, OperatorReader
 from lightning_memviz.capture.scan.walker import node_of
 from lightning_memviz.capture.torch_private.autograd import (
@@ -44,11 +45,18 @@ _NodeStart = tuple[int, int, int]
 
 
 class BackwardTracer:
-    """``may_trace`` gets the number of nodes before each backward, and says whether to follow them."""
+    """A backward tracer follows the nodes of each backward in one batch.
+
+    Args:
+        may_trace: Gets the number of nodes before each backward, and says whether to follow them.
+    """
 
     def __init__(self, calls: CallTracer, may_trace: Callable[[int], bool], facts: TrainingFacts) -> None:
-        self._calls, self._may_trace, self._facts = calls, may_trace, facts
-        self._first_number = sequence_probe()()
+        self._calls = calls
+        self._may_trace = may_trace
+        self._facts = facts
+        self._sequence_nr = sequence_probe()
+        self._first_number = self._sequence_nr()
         self._made_graph = False
         self.met_a_large_graph = False  # whose nodes were not followed
         self.early_node: weakref.ref[Any] | None = None  # one from the start of forward
@@ -57,65 +65,89 @@ class BackwardTracer:
         calls.follow_results_without_graph(self._operators.read_result)
 
     def read_graph_of(self, values: Any) -> None:
-        """For a forward that failed, and so has no backward."""
+        """Reads the graph of a forward that failed, and so has no backward."""
         with without_overrides():
             tensors = dense_tensors(values)
             nodes = _graph(map(node_of, tensors))
             self._operators.note_tensors(tensors)
         if len(nodes) < MAX_VISITED_NODES:
-            self._operators.read(nodes, self._facts.read_graph(nodes), self._calls.line_log(), self._number_of)
+            useful = self._facts.read_graph(nodes)
+            self._operators.read(nodes, useful, self._calls.line_log(), self._number_of)
 
     @collector_paused()
     def _before_backward(self, frame: FrameType) -> OnReturn | None:
-        began, line_log, sequence_nr = now(), self._calls.line_log, sequence_probe()
-        starts: list[_NodeStart] = []
-        trace_this_thread, logs = outside_dynamo(self._calls.trace_this_thread), {}
-
-        def before_node(number: int, place: Place, gradients: Any) -> None:
-            """It runs traced, where each call of a Python function is slow."""
-            time, next_number = now(), sequence_nr()
-            starts.append((time, number, next_number))
-            if (thread := get_ident()) not in logs:
-                logs[thread] = trace_this_thread()
-            logs[thread].move(time, next_number, place)
-
-        # Compiled autograd would take the hooks into its graph.
-        nodes = {} if compiles_backward() else _graph(backward_roots(frame))
-        count = len(nodes)
-        if count >= MAX_VISITED_NODES:
-            count, nodes = max(count, sequence_nr() - self._first_number), {}
-            self.met_a_large_graph = True
-        self._facts.lacks_a_graph |= not nodes
+        began = now()
+        nodes, count = self._nodes_to_follow(frame)
+        if not nodes:
+            self._facts.lacks_a_graph = True
         if not self._may_trace(count):
             return None
         is_for_weights = backward_fills_gradients(frame)
         useful = self._facts.read_graph(nodes, is_for_weights=is_for_weights)
-        self._facts.backward_creates_graph |= is_for_weights and backward_creates_graph(frame)
-        hide_from_dynamo(before_node)
-        places = self._operators.read(nodes, useful, line_log(), self._number_of)
+        if is_for_weights and backward_creates_graph(frame):
+            self._facts.backward_creates_graph = True
+
+        starts: list[_NodeStart] = []
+        before_node = self._new_node_hook(starts)
+        places = self._operators.read(nodes, useful, self._calls.line_log(), self._number_of)
         handles = [node.register_prehook(partial(before_node, number, place)) for node, number, place in places]
         if handles:
             self.early_node = reference_to_node(handles[-1])
-        line_log().enter(now(), sequence_nr())
+        self._calls.line_log().enter(now(), self._sequence_nr())
+        return partial(self._after_backward, began, starts, handles)
 
-        @collector_paused()
-        def after_backward(frame: FrameType, results: Any) -> None:
-            line_log().leave(ended := now(), sequence_nr())
-            for handle in handles:
-                handle.remove()
-            # A node lasts until the next one starts. The first is taken from the call, to cover its tensor's hooks.
-            numbers: list[int | None] = [number for _, number, _ in starts] or [None]
-            times = [began, *(time for time, _, _ in starts[1:]), ended]
-            for number, (start, end) in zip(numbers, pairwise(times), strict=True):
-                self._calls.add(BackwardNode(start, end, number))
-            if starts and backward_creates_graph(frame):
-                self._mark_new_nodes(frame, results or (), starts)
+    def _nodes_to_follow(self, frame: FrameType) -> tuple[Edges, int]:
+        """Returns the graph of a backward, and its number of nodes. A graph that is too large gives only the number."""
+        if compiles_backward():  # compiled autograd would take the hooks into its graph
+            return {}, 0
+        nodes = _graph(backward_roots(frame))
+        if len(nodes) < MAX_VISITED_NODES:
+            return nodes, len(nodes)
+        self.met_a_large_graph = True
+        made_in_this_batch = self._sequence_nr() - self._first_number
+        return {}, max(len(nodes), made_in_this_batch)
 
-        return after_backward
+    def _new_node_hook(self, starts: list[_NodeStart]) -> Callable[[int, Place, Any], None]:
+        sequence_nr = self._sequence_nr
+        trace_this_thread = outside_dynamo(self._calls.trace_this_thread)
+        logs: dict[int, LineLog] = {}  # by thread
+
+        def before_node(number: int, place: Place, gradients: Any) -> None:
+            """This hook runs traced, where each call of a Python function is slow."""
+            time = now()
+            next_number = sequence_nr()
+            starts.append((time, number, next_number))
+            thread = get_ident()
+            if thread not in logs:
+                logs[thread] = trace_this_thread()
+            logs[thread].move(time, next_number, place)
+
+        hide_from_dynamo(before_node)
+        return before_node
+
+    @collector_paused()
+    def _after_backward(
+        self, began: int, starts: list[_NodeStart], handles: list[Any], frame: FrameType, results: Any
+    ) -> None:
+        ended = now()
+        self._calls.line_log().leave(ended, self._sequence_nr())
+        for handle in handles:
+            handle.remove()
+        if not starts:
+            self._calls.add(BackwardNode(began, ended, None))
+            return
+        # A node lasts until the next one starts. The first is taken from the call, to cover its tensor's hooks.
+        times = [began, *(time for time, _, _ in starts[1:]), ended]
+        for (_, number, _), (start, end) in zip(starts, pairwise(times), strict=True):
+            self._calls.add(BackwardNode(start, end, number))
+        if backward_creates_graph(frame):
+            self._mark_new_nodes(frame, results or (), starts)
 
     def _number_of(self, node: Any) -> int:
         number: int = sequence_nr_of(node)
-        return node.metadata.get(_MADE_BY, number) if self._made_graph else number
+        if self._made_graph:
+            number = node.metadata.get(_MADE_BY, number)
+        return number
 
     def _mark_new_nodes(self, frame: FrameType, results: Iterable[Any], starts: list[_NodeStart]) -> None:
         """A node that backward made counts as the node that made it. Its own number is of another thread's series."""
@@ -136,7 +168,8 @@ def _graph(roots: Iterable[Any], stop_at: Iterable[Any] = ()) -> Edges:
     seen.update(nodes)
     graph: Edges = {}
     for node in islice(nodes, MAX_VISITED_NODES):  # grows as we go
-        graph[node] = edges = node.next_functions
+        edges = node.next_functions
+        graph[node] = edges
         for following, _ in edges:
             if following not in seen:
                 seen.add(following)

@@ -46,7 +46,7 @@ class _Code(IntEnum):
 
 
 class _Resumer:
-    """Stands in the place of a frame's trace function, until the frame is freed."""
+    """A resumer stands in the place of a frame's trace function, until the frame is freed."""
 
     def __init__(self, resume: Callable[[], None]) -> None:
         self._resume = resume
@@ -63,11 +63,15 @@ hide_from_dynamo(_Resumer.__del__)
 
 
 def _kind_of(frame: FrameType) -> _Code:
-    return _Code.GENERATED if is_generated(frame) else _Code.MODELS if is_model_code(frame) else _Code.FRAMEWORKS
+    if is_generated(frame):
+        return _Code.GENERATED
+    if is_model_code(frame):
+        return _Code.MODELS
+    return _Code.FRAMEWORKS
 
 
 class CallTracer:
-    """Traces from ``start`` to ``stop``.
+    """A call tracer follows Python's calls from ``start`` to ``stop``.
 
     A thread has one trace function and one profile function. If a debugger or coverage has the first, we take the
     second. We never replace anyone else's.
@@ -86,9 +90,12 @@ class CallTracer:
         self.was_displaced = False  # whether calls were missed, as when another tool took our function
         self.is_resting = False  # within a function that calls no layer, or since an exception ended that
         # Autograd's threads keep their trace function after the run, so nothing that it holds may lead to the model.
-        self._name_of, self._wrappers = layers.name_of, layers.wrappers
+        self._name_of = layers.name_of
+        self._wrappers = layers.wrappers
         self._protect: Protect = lambda function: outside_dynamo(protect(function))
-        self._on_model_call = on_model_call and self._protect(on_model_call)
+        self._on_model_call: Callable[[Any], None] | None = None
+        if on_model_call:
+            self._on_model_call = self._protect(on_model_call)
         self._handlers: dict[str, dict[str, OnCall]] = {}  # by function and module
         self._stopped = [False]  # a list, which the trace function reads faster than an attribute
         self._alert = [False]  # whether to stop, or to check on the batch
@@ -109,10 +116,13 @@ class CallTracer:
     def follow(self, functions: Functions, handler: OnCall) -> None:
         def on_call(frame: FrameType) -> OnReturn | None:
             on_return = handler(frame)
-            return on_return and self._protect(on_return)
+            if on_return is None:
+                return None
+            return self._protect(on_return)
 
         for name in functions.names:
-            self._handlers.setdefault(name, {}).update(dict.fromkeys(functions.modules, self._protect(on_call)))
+            by_module = self._handlers.setdefault(name, {})
+            by_module.update(dict.fromkeys(functions.modules, self._protect(on_call)))
 
     def follow_as_span(self, functions: Functions, span_for: Callable[[FrameType, int], Span]) -> None:
         """``span_for`` gets the frame and the time of a call. The span is ended when the call returns."""
@@ -133,17 +143,20 @@ class CallTracer:
 
         def on_call(frame: FrameType, layer: str) -> TraceFunction | None:
             function = handler(frame, layer)
-            return function and self._protect(function)
+            if function is None:
+                return None
+            return self._protect(function)
 
         self._on_generated = self._protect(on_call)
 
     def follow_results_without_graph(self, handler: Callable[[FrameType, Any, int], None]) -> None:
-        """It gets the frame, the result and the starting time of each layer that runs with gradients off."""
+        """The handler gets the frame, the result and the starting time of each layer that runs with gradients off."""
         self._on_result = self._protect(handler)
 
     def line_log(self) -> LineLog:
-        """That of the calling thread."""
-        if (thread := threading.get_ident()) not in self._logs:
+        """Returns the log of the calling thread."""
+        thread = threading.get_ident()
+        if thread not in self._logs:
             self._logs[thread] = LineLog(self._alert, self._on_alert)
         return self._logs[thread]
 
@@ -152,7 +165,8 @@ class CallTracer:
 
     def start(self, check: Callable[[], None]) -> None:
         """``check`` is called several times a second, on this thread and outside backward."""
-        CallTracer.running, self._check = self, check
+        CallTracer.running = self
+        self._check = check
         if sys.gettrace() is None:
             self._own = self._new_function(profile=False)
             self._timer = Timer(self._alert, outside_dynamo(self._on_line))
@@ -166,12 +180,13 @@ class CallTracer:
             self.was_displaced = True
 
     def adopt(self, call: FrameType) -> None:
-        """Follow a call of a module that began just before ``start``."""
-        if self._own is not None and not self._stopped[0]:
-            call.f_trace = self._own(call, "call", None) or call.f_trace
+        """Follows a call of a module that began just before ``start``."""
+        if self._own is None or self._stopped[0]:
+            return
+        call.f_trace = self._own(call, "call", None) or call.f_trace
 
     def trace_this_thread(self) -> LineLog:
-        """For autograd's device threads. Their trace function removes itself at its first call after ``stop``."""
+        """Traces a device thread of autograd's. The trace function removes itself at its first call after ``stop``."""
         if sys.gettrace() is None and not self._stopped[0]:
             sys.settrace(self._new_function(profile=False))
         return self.line_log()
@@ -189,22 +204,28 @@ class CallTracer:
             sys.setprofile(None)
         elif not self.is_resting:
             self.was_displaced = True
-        self._stopped[0], self._alert[0], self._aside[0] = True, True, False
+        self._stopped[0] = True
+        self._alert[0] = True
+        self._aside[0] = False
         if self._timer and not in_child:  # its thread is gone there, and may have left a lock held
             self._timer.stop()
         while self._after_compiling:
             self._after_compiling.pop()()
-        logs, self._logs = self._logs.values(), {}
+        logs = self._logs.values()
+        self._logs = {}
         self.missed_lines = any(log.overflowed for log in logs)
         self.origins.threads = [log.close() for log in logs]
-        self._own = self._on_model_call = None
-        self._on_generated, self._on_result = lambda frame, layer: None, lambda frame, result, start: None
+        self._own = None
+        self._on_model_call = None
+        self._on_generated = lambda frame, layer: None
+        self._on_result = lambda frame, result, start: None
         self._check = lambda: None
         self._handlers.clear()
 
     def forget(self) -> None:
-        """After ``stop``, let go of all that was recorded."""
-        self.spans, self.origins = [], Origins()
+        """Lets go of all that was recorded. Call it after ``stop``."""
+        self.spans = []
+        self.origins = Origins()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -225,46 +246,83 @@ class CallTracer:
         self._on_alert()
 
     def _pause(self) -> Callable[[], None]:
+        """Takes our trace function off the calling thread, and returns a function that puts it back."""
         function = sys.gettrace()
         if getattr(function, "stopped", None) is not self._stopped:
             return lambda: None
         sys.settrace(None)
-        return lambda: sys.settrace(function) if sys.gettrace() is None else None
+
+        def resume() -> None:
+            if sys.gettrace() is None:
+                sys.settrace(function)
+
+        return resume
 
     def _pause_while_compiling(self, frame: FrameType) -> None:
-        resume = [self._pause()]
-        cancel = on_compile_end(frame, lambda *_: resume.pop()() if resume else None)
+        pending = [self._pause()]
+
+        def resume_once(*_: Any) -> None:
+            if pending:
+                resume = pending.pop()
+                resume()
+
+        cancel = on_compile_end(frame, resume_once)
         self._after_compiling.append(cancel)
 
     def _rest_during(self, frame: FrameType) -> _Resumer:
         """With no trace function, Python tells of no return. But it frees the frame, and what that holds."""
-        resume, thread, sequence_nr = self._pause(), threading.get_ident(), sequence_probe()
+        resume = self._pause()
+        thread = threading.get_ident()
+        sequence_nr = sequence_probe()
         next_node = sequence_nr()
         self.is_resting = True
 
         def wake() -> None:
-            if not self._stopped[0] and threading.get_ident() == thread:
-                self.is_resting = False
-                self.was_displaced |= sequence_nr() != next_node  # an exception kept the frame while layers ran
-                resume()
+            if self._stopped[0] or threading.get_ident() != thread:
+                return
+            self.is_resting = False
+            if sequence_nr() != next_node:  # an exception kept the frame while layers ran
+                self.was_displaced = True
+            resume()
 
         return _Resumer(self._protect(wake))
 
     def _stand_aside(self, frame: FrameType) -> OnReturn:
-        """Meanwhile we touch no tensor. A tracer would record that, and name its values after our variables."""
+        """We touch no tensor during this call. A tracer would record that, and name its values after our variables."""
         self._aside[0] = True
-        return lambda frame, result: self._aside.__setitem__(0, False)
+        return self._come_back
+
+    def _come_back(self, frame: FrameType, result: Any) -> None:
+        self._aside[0] = False
 
     def _new_function(self, *, profile: bool) -> Callable[..., Any]:
-        """The function for one thread. It runs at every Python call, so all that it reads is a local name."""
-        alert, on_alert = self._alert, self._on_alert
-        handlers, stopped, aside = self._handlers, self._stopped, self._aside
-        name_of, wrappers = self._name_of, self._wrappers
-        on_model_call = self._on_model_call if threading.get_ident() == self._thread else None
-        module_call, rest_during = MODULE_CALL, self._protect(self._rest_during)
-        sequence_nr, uninstall = sequence_probe(), sys.setprofile if profile else sys.settrace
-        log, kind_of, is_grad_enabled = self.line_log(), self._protect(_kind_of), torch.is_grad_enabled
-        enter_layer, leave_layer, on_models_code = log.enter, log.leave, log.on_call
+        """Returns the trace function, or the profile function, for one thread.
+
+        It runs at every Python call. So it is one closure that calls no helper, and all that it reads is a local name.
+        """
+        alert = self._alert
+        stopped = self._stopped
+        aside = self._aside
+        handlers = self._handlers
+        name_of = self._name_of
+        wrappers = self._wrappers
+        module_call = MODULE_CALL
+
+        on_alert = self._on_alert
+        on_model_call = None
+        if threading.get_ident() == self._thread:
+            on_model_call = self._on_model_call
+        rest_during = self._protect(self._rest_during)
+        kind_of = self._protect(_kind_of)
+        sequence_nr = sequence_probe()
+        is_grad_enabled = torch.is_grad_enabled
+        uninstall = sys.setprofile if profile else sys.settrace
+
+        log = self.line_log()
+        enter_layer = log.enter
+        leave_layer = log.leave
+        on_models_code = log.on_call
+
         kinds: dict[str, _Code] = {}  # by file
         layers: dict[int, tuple[int, int, int]] = {}  # by frame: the module's id, the time and the sequence number
         returns: dict[int, OnReturn] = {}  # by frame
@@ -274,33 +332,53 @@ class CallTracer:
                 return None
             code = frame.f_code
             name = code.co_name
-            if name == module_call and not stopped[0] and (module := id(frame.f_locals.get("self"))) in name_of:
-                if on_model_call and not layers:
-                    on_model_call(arguments_of(frame))
-                layers[id(frame)] = module, (time := now()), (number := sequence_nr())
-                enter_layer(time, number)
-            elif name in WITHOUT_LAYERS and not profile and str(frame.f_globals.get("__name__")).startswith("torch."):
-                return None if stopped[0] else rest_during(frame)
-            elif (
-                name in handlers
-                and (handler := handlers[name].get(frame.f_globals.get("__name__", "")))
-                and (then := handler(frame))
-            ):
-                returns[id(frame)] = then
-            else:
-                if alert[0]:
-                    uninstall(None) if stopped[0] else on_alert()
-                if (kind := kinds.get(code.co_filename)) is None:
-                    kind = kinds[code.co_filename] = kind_of(frame)
-                if not kind or profile:
+
+            # A layer is called.
+            if name == module_call and not stopped[0]:
+                module = id(frame.f_locals.get("self"))
+                if module in name_of:
+                    if on_model_call and not layers:
+                        on_model_call(arguments_of(frame))
+                    time = now()
+                    number = sequence_nr()
+                    layers[id(frame)] = module, time, number
+                    enter_layer(time, number)
+                    if not profile:
+                        frame.f_trace_lines = False
+                    return on_return
+
+            # A function is called that runs much Python and no layer.
+            if name in WITHOUT_LAYERS and not profile and str(frame.f_globals.get("__name__")).startswith("torch."):
+                if stopped[0]:
                     return None
-                if kind is _Code.MODELS:
-                    return on_models_code(frame)
-                module, _, _ = next(reversed(layers.values()), (0, 0, 0))
-                return self._on_generated(frame, name_of.get(module, ""))
-            if not profile:
-                frame.f_trace_lines = False
-            return on_return
+                return rest_during(frame)
+
+            # A function is called that we follow.
+            if name in handlers:
+                handler = handlers[name].get(frame.f_globals.get("__name__", ""))
+                if handler:
+                    then = handler(frame)
+                    if then:
+                        returns[id(frame)] = then
+                        if not profile:
+                            frame.f_trace_lines = False
+                        return on_return
+
+            # Any other code is followed line by line, unless it is a framework's.
+            if alert[0]:
+                if stopped[0]:
+                    uninstall(None)
+                else:
+                    on_alert()
+            kind = kinds.get(code.co_filename)
+            if kind is None:
+                kind = kinds[code.co_filename] = kind_of(frame)
+            if not kind or profile:  # FRAMEWORKS is zero
+                return None
+            if kind is _Code.MODELS:
+                return on_models_code(frame)
+            running_module, _, _ = next(reversed(layers.values()), (0, 0, 0))
+            return self._on_generated(frame, name_of.get(running_module, ""))
 
         def on_return(frame: FrameType, event: str, result: Any) -> Any:
             if event != "return" or stopped[0]:
@@ -327,7 +405,9 @@ class CallTracer:
         for function in (on_call, on_return, on_any_event):
             hide_from_dynamo(function)
             vars(function)["stopped"] = stopped  # marks it as this tracer's
-        return on_any_event if profile else on_call
+        if profile:
+            return on_any_event
+        return on_call
 
 
 def _stop_in_child() -> None:

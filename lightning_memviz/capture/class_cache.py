@@ -1,4 +1,4 @@
-"""A cache by class that keeps no class alive.
+"""Caches results by class, and keeps no class alive.
 
 A class can hold a whole model. torch makes one for each parametrized module, and a script's class leads through its
 methods to all of the script's variables.
@@ -18,8 +18,12 @@ def cache_by_class(function: Callable[[type], _Result]) -> Callable[[type], _Res
 
     @functools.wraps(function)
     def cached(kind: type) -> _Result:
-        if not (entry := cache.get(key := id(kind))):
-            entry = cache[key] = weakref.ref(kind, functools.partial(cache.pop, key)), function(kind)
+        key = id(kind)
+        entry = cache.get(key)
+        if not entry:
+            forget = functools.partial(cache.pop, key)
+            entry = weakref.ref(kind, forget), function(kind)
+            cache[key] = entry
         _, result = entry
         return result
 

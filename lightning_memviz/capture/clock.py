@@ -1,4 +1,4 @@
-"""The clock of our own time marks, and its conversion to the time that torch gives its events."""
+"""Gives our own time marks, and converts them to the time that torch gives its events."""
 
 import time
 from collections.abc import Callable
@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+_READINGS = 5  # of both clocks. The quickest counts, as the thread may be interrupted during any one.
+
 # torch reads the CPU's cycle counter and scales it linearly to wall time. Our marks come from a clock that NTP does
 # not adjust either, and are scaled in the same way. So they fall in order among torch's events, at almost no cost.
-now: Callable[[], int] = (
-    partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
-    if hasattr(time, "CLOCK_MONOTONIC_RAW")
-    else time.perf_counter_ns
-)
+now: Callable[[], int] = time.perf_counter_ns
+if hasattr(time, "CLOCK_MONOTONIC_RAW"):
+    now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
 
 
 class Clock:
@@ -36,6 +36,6 @@ class Clock:
 
 
 def _both_clocks() -> tuple[int, int]:
-    readings = [(now(), time.time_ns(), now()) for _ in range(5)]
+    readings = [(now(), time.time_ns(), now()) for _ in range(_READINGS)]
     _, before, wall, after = min((after - before, before, wall, after) for before, wall, after in readings)
     return (before + after) // 2, wall

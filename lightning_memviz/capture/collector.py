@@ -1,4 +1,4 @@
-"""Python's cyclic garbage collector."""
+"""Pauses Python's cyclic garbage collector."""
 
 import contextlib
 import gc

@@ -1,4 +1,4 @@
-"""Counter samples. None of them synchronizes, resets anything, or starts a device."""
+"""Reads the counters of the device and the host. Nothing here synchronizes, resets anything, or starts a device."""
 
 import contextlib
 import multiprocessing
@@ -14,9 +14,11 @@ from lightning_memviz.model.capture import Card
 from lightning_memviz.model.counters import DeviceCounters, ProcessMemory
 from lightning_memviz.model.labels import HOST
 
+_Stats = dict[str, dict[str, dict[str, int]]]  # such as ["allocated_bytes"]["all"]["peak"]
+
 
 class EventCounts(NamedTuple):
-    """Totals since the process began, or since the user reset them."""
+    """These are the allocator's totals since the process began, or since the user reset them."""
 
     allocations: int = 0
     frees: int = 0
@@ -27,7 +29,8 @@ class EventCounts(NamedTuple):
 
 def read_device(device: torch.device) -> DeviceCounters:
     if stats := _allocator_stats(device):
-        held, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        held = stats["allocated_bytes"]["all"]
+        reserved = stats["reserved_bytes"]["all"]
         found = DeviceCounters(held["current"], reserved["current"], held["peak"])
         with contextlib.suppress(AttributeError, RuntimeError):  # not every XPU tells
             free, capacity = getattr(torch, device.type).mem_get_info(device)
@@ -44,19 +47,26 @@ def read_device(device: torch.device) -> DeviceCounters:
 def allocated(device: torch.device) -> int | None:
     if stats := _allocator_stats(device):
         return stats["allocated_bytes"]["all"]["current"]
-    return torch.mps.current_allocated_memory() if device.type == "mps" else None
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    return None
 
 
 def event_counts(device: torch.device) -> EventCounts:
-    if not (stats := _allocator_stats(device)):
+    stats = _allocator_stats(device)
+    if not stats:
         return EventCounts()
-    blocks, sizes = (stats.get(name, {}).get("all", Counter()) for name in ("allocation", "allocated_bytes"))
+    zeros: Counter[str] = Counter()
+    blocks = stats.get("allocation", {}).get("all", zeros)
+    sizes = stats.get("allocated_bytes", {}).get("all", zeros)
     reserved = stats["reserved_bytes"]["all"]
     return EventCounts(blocks["allocated"], blocks["freed"], sizes["allocated"], sizes["peak"], reserved["peak"])
 
 
 def capacity(device: torch.device) -> int | None:
-    return int(psutil.virtual_memory().total) if device.type == HOST else read_device(device).capacity
+    if device.type == HOST:
+        return int(psutil.virtual_memory().total)
+    return read_device(device).capacity
 
 
 def card(device: torch.device) -> Card | None:
@@ -66,16 +76,18 @@ def card(device: torch.device) -> Card | None:
     return Card(found.name, 10 * found.major + found.minor, found.multi_processor_count)
 
 
-def _allocator_stats(device: torch.device) -> dict[str, dict[str, dict[str, int]]] | None:
-    """None until this process has used the device: asking more would create a context on it."""
+def _allocator_stats(device: torch.device) -> _Stats | None:
+    """Returns None until this process has used the device. Asking for more would create a context on it."""
     if device.type not in ("cuda", "xpu"):
         return None
     try:
-        stats = getattr(torch, device.type).memory_stats_as_nested_dict(device)
+        stats: _Stats = getattr(torch, device.type).memory_stats_as_nested_dict(device)
     except (AttributeError, RuntimeError) as error:  # a plug-in allocator keeps none, nor does an older XPU's
         raise_if_from_a_signal(error)
         return None
-    return stats if stats and stats["reserved_bytes"]["all"]["peak"] else None
+    if not stats or not stats["reserved_bytes"]["all"]["peak"]:
+        return None
+    return stats
 
 
 def _memory_of(info: Any) -> ProcessMemory:
@@ -85,7 +97,7 @@ def _memory_of(info: Any) -> ProcessMemory:
 
 
 class HostCounters:
-    _TIME_SHARE = 0.002
+    _TIME_SHARE = 0.002  # the most of the run's time that may go to reading the workers, which is slow
 
     def __init__(self) -> None:
         self._process = psutil.Process()
@@ -99,7 +111,7 @@ class HostCounters:
         return _memory_of(self._process.memory_info())
 
     def workers(self) -> int | None:
-        """What the DataLoader workers hold that they do not share with this process.
+        """Returns the bytes that the DataLoader workers hold and do not share with this process.
 
         The kernel walks a process's pages to tell. So after a slow answer, it is None for a while.
         """
@@ -107,7 +119,8 @@ class HostCounters:
         if multiprocessing.active_children() and started < self._next_worker_sample:
             return None
         self.last_workers = sum(each.private for each in self.parts_of_workers().values())
-        self._next_worker_sample = started + (time.perf_counter() - started) / self._TIME_SHARE
+        seconds = time.perf_counter() - started
+        self._next_worker_sample = started + seconds / self._TIME_SHARE
         return self.last_workers
 
     def parts_of_workers(self) -> dict[int, ProcessMemory]:

@@ -1,4 +1,4 @@
-"""The model's modules under the names that the user wrote."""
+"""Lists the model's modules under the names that the user wrote."""
 
 import weakref
 from functools import partial
@@ -16,9 +16,9 @@ _PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
 class Layers:
-    """A snapshot of the module tree, made anew for each traced batch as users change their models in mid-run.
+    """The layers are a snapshot of the module tree. Each traced batch has its own, as users change models in mid-run.
 
-    It keeps no module alive, since a script may delete one in the middle of a batch.
+    The snapshot keeps no module alive, since a script may delete one in the middle of a batch.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -31,7 +31,7 @@ class Layers:
 
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
-        """Those that are still alive. A module that is used twice is listed under its first name."""
+        """Returns the modules that are still alive. One that is used twice is listed under its first name."""
         found = [(name, reference()) for name, reference in self._references]
         return [(name, module) for name, module in found if module is not None]
 
@@ -45,7 +45,7 @@ class Layers:
         self.name_of[id(module)] = name
         forget = partial(self.name_of.pop, id(module))  # another module may get its id
         self._references.append((name, weakref.ref(module, forget)))
-        if not in_compiled and _is_compiled(module, ("forward",) if name else ("forward", *STEP_METHODS)):
+        if not in_compiled and _is_compiled(module, is_top_level=not name):
             in_compiled = True
             self.compiled.append(name)
         children = child_modules(module)
@@ -61,19 +61,31 @@ class Layers:
             if child is None:
                 continue
             named_by_wrapper = (parallel and key == "module") or is_wrapper_child(key)
-            self._visit(child, name if named_by_wrapper else f"{name}.{key}".removeprefix("."), in_compiled=in_compiled)
+            child_name = name
+            if not named_by_wrapper:
+                child_name = f"{name}.{key}".removeprefix(".")
+            self._visit(child, child_name, in_compiled=in_compiled)
 
 
 def class_name(module: nn.Module) -> str:
-    """As the user wrote it. ``fully_shard`` gives a module a class of its own making, whose last base is the user's."""
+    """Returns the name of a module's class, as the user wrote it.
+
+    ``fully_shard`` gives a module a class of its own making, whose last base is the user's.
+    """
     kind = type(module)
-    made_up = is_fsdp2(module) and kind.__name__ == f"FSDP{kind.__bases__[-1].__name__}"
-    return (kind.__bases__[-1] if made_up else kind).__name__
+    if is_fsdp2(module):
+        users_name = kind.__bases__[-1].__name__
+        if kind.__name__ == f"FSDP{users_name}":
+            return users_name
+    return kind.__name__
 
 
-def _is_compiled(module: nn.Module, methods: tuple[str, ...]) -> bool:
+def _is_compiled(module: nn.Module, *, is_top_level: bool) -> bool:
     if is_compile_wrapper(module) or is_compiled_in_place(module):
         return True
+    methods = ["forward"]
+    if is_top_level:
+        methods += STEP_METHODS
     for method in methods:
         function = module.__dict__.get(method) or getattr(type(module), method, None)
         if is_compiled_function(function):

@@ -1,4 +1,4 @@
-"""Shapes and dtypes as plain values."""
+"""Reads shapes and dtypes as plain values."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from lightning_memviz.model.origins import Layout
 # torch folds the batch's dimensions into one for a product, and a reshape unfolds its result again.
 PRODUCTS = frozenset({"mm", "addmm", "bmm"})
 RESHAPES = frozenset({"view", "unsafe_view", "reshape", "reshape_alias"})
-_MAX_DEPTH = 3
+_MAX_DEPTH = 3  # of containers and wrapper tensors. A container may hold itself.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,13 +25,21 @@ def layout(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
 
 def layout_of_storage(tensor: Tensor) -> Layout:
     """A view of only a part of its storage tells just how many elements all of it has."""
-    shape = tuple(size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    shape = list(tensor.shape)
+    for dimension, stride in enumerate(tensor.stride()):
+        if not stride:  # it is expanded
+            shape[dimension] = 1
     elements = tensor.untyped_storage().nbytes() // tensor.itemsize
-    return layout(shape if math.prod(shape) == elements else (elements,), tensor.dtype)
+    if math.prod(shape) != elements:
+        return layout((elements,), tensor.dtype)
+    return layout(tuple(shape), tensor.dtype)
 
 
 def dense_tensors(value: Any) -> list[Tensor]:
-    """Those with an address and a shape, in a tensor of any kind or a plain container. Turn off overrides first."""
+    """Returns the tensors with an address and a shape, from a tensor of any kind or a plain container.
+
+    Turn off overrides first.
+    """
     found: list[Tensor] = []
     _collect([value], found, _MAX_DEPTH)
     return found
@@ -40,13 +48,16 @@ def dense_tensors(value: Any) -> list[Tensor]:
 def _collect(values: Iterable[Any], found: list[Tensor], depth: int) -> None:
     for value in values:
         kind = type(value)
+        items: Any = None
         if issubclass(kind, Tensor):
-            is_plain = kind is Tensor or kind is Parameter
-            items: Any = None if is_plain else inner_tensors(value)
+            if kind is not Tensor and kind is not Parameter:
+                items = inner_tensors(value)
             is_dense = items is None and value.layout is torch.strided and not value.is_nested
             if is_dense and not is_fake(value) and has_address(value):
                 found.append(value)
-        else:
-            items = value if kind is list or kind is tuple else dict.values(value) if issubclass(kind, dict) else None
+        elif kind is list or kind is tuple:
+            items = value
+        elif issubclass(kind, dict):
+            items = dict.values(value)
         if items and depth:
             _collect(items, found, depth - 1)

@@ -17,13 +17,13 @@ from lightning_memviz.model.origins import NOWHERE, Line, Place, Places
 
 # Python 3.10 copies a frame's variables at each traced line. That keeps tensors alive for longer, and raises the peak.
 CAN_TRACE_LINES = sys.version_info >= (3, 11)
-MAX_PLACES = 200_000  # in one batch. After that, lines are no longer followed.
+MAX_PLACES = 200_000  # in one batch. After that, lines are no longer followed, so that the log's memory is bounded.
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
 
 
 class LineLog:
-    """Each change of place, with the time and the number of the next autograd node.
+    """A line log notes each change of place, with the time and the number of the next autograd node.
 
     Args:
         alert: While its one item is true, ``on_alert`` is called at each line.
@@ -34,9 +34,12 @@ class LineLog:
         self.place = NOWHERE
         self.follows_lines = CAN_TRACE_LINES
         self.overflowed = False
-        self._times, self._places, self._numbers = self.log.times, self.log.places, self.log.numbers
+        self._times = self.log.times
+        self._places = self.log.places
+        self._numbers = self.log.numbers
         self._outer_places: list[Place] = []
-        self._alert, self._on_alert = alert, on_alert
+        self._alert = alert
+        self._on_alert = on_alert
         self._sequence_nr = sequence_probe()
 
     def move(self, time: int, number: int, place: Place) -> None:
@@ -47,17 +50,26 @@ class LineLog:
 
     def enter(self, time: int, number: int) -> None:
         """A layer or a backward begins. It is at the same line, but is no part of an operator that was running."""
-        self._outer_places.append(place := self.place)
-        self.move(time, number, (place[0], None) if place[1] else place)
-
-    def leave(self, time: int, number: int) -> None:
-        place = self._outer_places.pop() if self._outer_places and not self.overflowed else NOWHERE
+        place = self.place
+        self._outer_places.append(place)
+        line, operator = place
+        if operator:
+            place = line, None
         self.move(time, number, place)
 
+    def leave(self, time: int, number: int) -> None:
+        if self._outer_places and not self.overflowed:
+            self.move(time, number, self._outer_places.pop())
+        else:
+            self.move(time, number, NOWHERE)
+
     def origin_of(self, number: int) -> tuple[int, Line | None] | None:
-        """When and where this thread made that autograd node. None if it is older than the batch."""
+        """Returns when and where this thread made that autograd node, or None if it is older than the batch."""
         position = bisect_right(self._numbers, number) - 1
-        return None if position < 0 else (self._times[position], self._places[position][0])
+        if position < 0:
+            return None
+        line, _ = self._places[position]
+        return self._times[position], line
 
     def on_call(self, frame: FrameType) -> TraceFunction | None:
         """In backward, only recomputation is followed. A hook or a function's own backward keeps its node's line."""
@@ -69,21 +81,25 @@ class LineLog:
     def adopt_running_frames(self) -> None:
         """Python tells only of the frames that begin from now on. A plain loop's own frame is older."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if is_model_code(frame)]
-        for frame in reversed(frames if self.follows_lines else ()):
-            if frame.f_trace is None:
+        for frame in reversed(frames):
+            if self.follows_lines and frame.f_trace is None:
                 self._outer_places.append(self.place)
                 self.place = (frame.f_code.co_filename, frame.f_lineno), None
                 frame.f_trace = self.on_event
         self.move(now(), self._sequence_nr(), self.place)
 
     def close(self) -> Places:
-        """Hand over the log, and leave the calling thread's frames as they were."""
+        """Hands over the log, and leaves the calling thread's frames as they were."""
         self.follows_lines = False
         for frame, _ in traceback.walk_stack(sys._getframe(1)):
             if frame.f_trace == self.on_event:
                 frame.f_trace = None
-        log, self.log = self.log, Places()
-        self._times, self._places, self._numbers, self._outer_places = [], [], [], []
+        log = self.log
+        self.log = Places()
+        self._times = []
+        self._places = []
+        self._numbers = []
+        self._outer_places = []
         return log
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -95,7 +111,8 @@ class LineLog:
             self._numbers.append(self._sequence_nr())
             self._places.append(place)
             if len(self._places) > MAX_PLACES:
-                self.follows_lines, self.overflowed = False, True
+                self.follows_lines = False
+                self.overflowed = True
                 self.leave(now(), self._sequence_nr())
             if self._alert[0]:
                 self._on_alert()

@@ -9,7 +9,7 @@ import torch
 from lightning_memviz.model.counters import DeviceCounters
 from lightning_memviz.model.units import MIB
 
-_MAX_PROCESSES = 256
+_MAX_PROCESSES = 256  # on one GPU. NVML fills a list of a fixed length, and fails if there are more.
 _NOT_AVAILABLE = 2**64 - 1  # in place of a size, as on Windows
 _DRIVERS_OWN = 64 * MIB  # the driver holds a few MiB that it counts for no process
 
@@ -29,7 +29,9 @@ def neighbour_bytes(device: torch.device, counters: DeviceCounters) -> int | Non
     if own is None or own < counters.reserved:
         return None
     others = counters.used - own  # which includes those that a container hides
-    return others if others > _DRIVERS_OWN else 0
+    if others <= _DRIVERS_OWN:
+        return 0
+    return others
 
 
 def _sizes_by_process(device: torch.device) -> dict[int, int]:
@@ -37,7 +39,9 @@ def _sizes_by_process(device: torch.device) -> dict[int, int]:
     if not library:
         return {}
     name = f"GPU-{torch.cuda.get_device_properties(device).uuid}".encode()
-    handle, count, processes = ctypes.c_void_p(), ctypes.c_uint(_MAX_PROCESSES), (_Process * _MAX_PROCESSES)()
+    handle = ctypes.c_void_p()
+    count = ctypes.c_uint(_MAX_PROCESSES)
+    processes = (_Process * _MAX_PROCESSES)()
     if library.nvmlDeviceGetHandleByUUID(name, ctypes.byref(handle)):
         return {}
     if library.nvmlDeviceGetComputeRunningProcesses_v3(handle, ctypes.byref(count), processes):

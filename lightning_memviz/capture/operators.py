@@ -18,7 +18,8 @@ from lightning_memviz.capture.torch_private.tensors import without_overrides
 from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.origins import ForwardCall, Layout, Operator, Origins, Place, SeenTensor
 
-Edges = dict[Any, tuple[tuple[Any, int], ...]]  # each node with its `next_functions`
+_Edge = tuple[Any, int]  # a node, and the index of one of its results
+Edges = dict[Any, tuple[_Edge, ...]]  # each node with its `next_functions`
 
 _ACCUMULATE = "accumulate_grad"
 _VIEWS = RESHAPES | frozenset(  # they allocate nothing in forward
@@ -43,7 +44,7 @@ class OperatorReader:
         places: list[tuple[Any, int, Place]] = []
         names = {node: operator_name(type(node)) for node in graph}
         results = {node: _results(node) for node in graph}
-        unfolded: dict[Any, list[Layout]] = {}
+        unfolded: dict[Any, list[Layout]] = {}  # the results of each product, after the reshape that follows it
         new_calls: dict[int, ForwardCall] = {}  # by number
         known = self._known[id(log)]
         with without_overrides():
@@ -54,21 +55,17 @@ class OperatorReader:
                 number = number_of(node)
                 time, line = log.origin_of(number) or (0, None)
                 if name in PRODUCTS:
-                    edges = tuple(graph[each][0] if names.get(each) in RESHAPES else (each, n) for each, n in edges)
-                elif name in RESHAPES and names.get(source := edges[0][0]) in PRODUCTS:
-                    unfolded.update({source: results[node]} if number_of(source) == number - 1 else {})
+                    edges = _past_reshapes(edges, graph, names)
+                elif name in RESHAPES:
+                    source, _ = edges[0]
+                    if names.get(source) in PRODUCTS and number_of(source) == number - 1:
+                        unfolded[source] = results[node]
                 layouts = [results[each][index] for each, index in edges if index < len(results.get(each, ()))]
                 layouts += results[node]
                 if name not in _VIEWS:
-                    call = ForwardCall(name, time, line, unfolded.get(node) or results[node], 0, True, node in useful)
-                    arguments, result, others = saved_in_groups(node)
-                    layouts += self.note_tensors(arguments, call, are_arguments=True) if arguments else ()
-                    layouts += self.note_tensors(others, call) if others else ()
-                    if kept := kept_on_context(node):
-                        self.note_tensors(kept, call, are_arguments=True)
-                    self._origins.has_packed_tensors |= any(map(_is_packed, (*arguments, *result)))
-                    if result and self.note_tensors(result, call):
-                        call.address = self._origins.seen[-1].address
+                    own_results = unfolded.get(node) or results[node]
+                    call = ForwardCall(name, time, line, own_results, is_a_node=True, is_useful=node in useful)
+                    layouts += self._note_saved(node, call)
                     if time and number not in known and number == sequence_nr_of(node):
                         known.add(number)
                         new_calls[number] = call
@@ -79,27 +76,62 @@ class OperatorReader:
     def read_result(self, call: FrameType, result: Any, start: int) -> None:
         """With gradients off there is no graph. Then a layer's result has a shape, and a leaf layer is its operator."""
         module = call.f_locals["self"]
-        maker = None if child_modules(module) else ForwardCall(type(module).__name__.lower(), start, None, [])
+        maker = None
+        if not child_modules(module):
+            maker = ForwardCall(type(module).__name__.lower(), start, None, [])
         with without_overrides():
             self.note_tensors(result, maker)
 
     def note_tensors(self, value: Any, call: ForwardCall | None = None, *, are_arguments: bool = False) -> list[Layout]:
-        """Those in a tensor or a container. Turn off overrides first."""
-        layouts, time = [], now()
+        """Notes a tensor, or those in a container, and returns their layouts. Turn off overrides first."""
+        layouts = []
+        time = now()
         for each in dense_tensors(value):
-            layouts.append(own := layout(each.shape, each.dtype))
+            own = layout(each.shape, each.dtype)
+            layouts.append(own)
             storage = each.untyped_storage()
-            whole = own if own.size == storage.nbytes() else layout_of_storage(each)
-            if are_arguments and len(whole.shape) == 2 and not each.is_contiguous():  # a product keeps `weight.t()`
-                whole = layout(whole.shape[::-1], each.dtype) if whole is own else whole
+            whole = own
+            if own.size != storage.nbytes():
+                whole = layout_of_storage(each)
+            # A product keeps `weight.t()`.
+            if are_arguments and whole is own and len(own.shape) == 2 and not each.is_contiguous():
+                whole = layout(own.shape[::-1], each.dtype)
             self._origins.seen.append(SeenTensor(time, storage.data_ptr(), whole, call, are_arguments))
+        return layouts
+
+    def _note_saved(self, node: Any, call: ForwardCall) -> list[Layout]:
+        """Notes the tensors that a node has saved. Returns the layouts of those in its slots, but for its result."""
+        arguments, result, others = saved_in_groups(node)
+        layouts = []
+        if arguments:
+            layouts += self.note_tensors(arguments, call, are_arguments=True)
+        if others:
+            layouts += self.note_tensors(others, call)
+        if kept := kept_on_context(node):
+            self.note_tensors(kept, call, are_arguments=True)
+        if any(map(_is_packed, (*arguments, *result))):
+            self._origins.has_packed_tensors = True
+        if result and self.note_tensors(result, call):
+            call.address = self._origins.seen[-1].address
         return layouts
 
 
 @cache_by_class
 def operator_name(node_class: type) -> str:
     """``LogSoftmaxBackward0`` is the node of ``log_softmax``."""
-    return _WORD_START.sub("_", re.sub(r"Backward\d*$", "", node_class.__name__)).lower()
+    camel_case = re.sub(r"Backward\d*$", "", node_class.__name__)
+    return _WORD_START.sub("_", camel_case).lower()
+
+
+def _past_reshapes(edges: tuple[_Edge, ...], graph: Edges, names: dict[Any, str]) -> tuple[_Edge, ...]:
+    """Returns a product's edges to its inputs as they were before torch folded them."""
+    found = []
+    for following, index in edges:
+        if names.get(following) in RESHAPES:
+            found.append(graph[following][0])
+        else:
+            found.append((following, index))
+    return tuple(found)
 
 
 def _is_packed(saved: Any) -> bool:

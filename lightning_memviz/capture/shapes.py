@@ -1,4 +1,4 @@
-"""The shapes of a batch. Reading them is cheap enough for every batch, and keeps no tensor."""
+"""Reads the shapes of a batch. That is cheap enough for every batch, and keeps no tensor."""
 
 import dataclasses
 from itertools import islice
@@ -11,11 +11,12 @@ from torch import Tensor
 from lightning_memviz.capture.scan.walker import attributes_of
 from lightning_memviz.model.position import Shape, format_shapes
 
-_MAX_ITEMS = 32
+_MAX_ITEMS = 32  # shapes in all, and items of one container. They are read in every batch.
 _MAX_VISITS = 256  # an object in the batch may refer to anything
 _MAX_SIZED_ITEMS = 1024  # after _MAX_ITEMS, a list's tensors only add to the count of elements
-_MAX_DEPTH = 6
-_ATOMS, _SEQUENCES = (str, int, float, bool, bytes, type(None)), (list, tuple)
+_MAX_DEPTH = 6  # an object in the batch may refer to itself
+_ATOMS = (str, int, float, bool, bytes, type(None))
+_SEQUENCES = (list, tuple)
 
 
 @dataclasses.dataclass(slots=True)
@@ -35,12 +36,14 @@ class BatchShapes:
 
     @property
     def batch_size(self) -> int | None:
-        """The first tensor's first dimension, or else the length of a list of strings."""
+        """Returns the first tensor's first dimension, or else the length of a list of strings."""
         tensors_first = sorted((shape for shape in self.shapes if shape.sizes), key=lambda shape: bool(shape.items))
-        return tensors_first[0].sizes[0] if tensors_first else None
+        if not tensors_first:
+            return None
+        return tensors_first[0].sizes[0]
 
     def fits_in(self, other: "BatchShapes") -> bool:
-        """Whether both have the same layout, and no dimension is longer than the other's."""
+        """Tells whether both have the same layout, and no dimension is longer than the other's."""
         return (
             self.layout == other.layout
             and self.elements <= other.elements
@@ -61,7 +64,10 @@ class BatchShapes:
             key = None
         items: Any
         if issubclass(kind, Tensor):
-            self._append(Shape(key, (value.numel(),), "elements") if value.is_nested else Shape(key, value.shape))
+            if value.is_nested:
+                self._append(Shape(key, (value.numel(),), "elements"))
+            else:
+                self._append(Shape(key, value.shape))
             self.elements += value.numel()
             return
         if issubclass(kind, np.ndarray):
@@ -70,12 +76,15 @@ class BatchShapes:
             return
         if issubclass(kind, _SEQUENCES):
             if value and (type(value[0]) is str or len(value) > _MAX_ITEMS):
-                self._append(Shape(key, (len(value),), "strings" if type(value[0]) is str else "items"))
+                unit = "strings" if type(value[0]) is str else "items"
+                self._append(Shape(key, (len(value),), unit))
                 rest = [each.numel() for each in islice(value, _MAX_ITEMS, _MAX_SIZED_ITEMS) if type(each) is Tensor]
                 self.elements += sum(rest)
             items = enumerate(value)
+        elif issubclass(kind, dict):
+            items = value.items()
         else:  # a dataclass, a UserDict and torch_geometric's Batch all keep their tensors in attributes
-            items = value.items() if issubclass(kind, dict) else attributes_of(value).items()
+            items = attributes_of(value).items()
         if depth and len(self.shapes) < _MAX_ITEMS and self.visits < _MAX_VISITS:
             for name, item in islice(items, _MAX_ITEMS):
                 if type(item) not in _ATOMS:

@@ -8,12 +8,12 @@ from typing import Any
 from lightning_memviz import threads
 from lightning_memviz.frames import locals_so_far
 
-INTERVAL_SECONDS = 0.1
-_PATIENCE_SECONDS = 0.02
+INTERVAL_SECONDS = 0.1  # short, so that a long batch is given up before its events take much memory
+_PATIENCE_SECONDS = 0.02  # code that calls any Python function has seen the alert by then
 
 
 class Timer:
-    """From construction until ``stop``, it sets ``alert[0]``, which the trace function reads at each call.
+    """Until ``stop``, a timer keeps setting ``alert[0]``, which the trace function reads at each call.
 
     A loop may call no Python function. So if the alert stays set, ``on_line`` becomes the running frame's own trace
     function, and is called at its next line.
@@ -29,7 +29,11 @@ class Timer:
     def _run(self, alert: list[bool], on_line: Callable[..., Any] | None, thread: int) -> None:
         while not self._stopped.wait(INTERVAL_SECONDS):
             alert[0] = True
-            if on_line and not self._stopped.wait(_PATIENCE_SECONDS) and alert[0]:
+            if not on_line:
+                continue
+            if self._stopped.wait(_PATIENCE_SECONDS):
+                return
+            if alert[0]:
                 _trace_next_line(thread, on_line)
 
 

@@ -23,11 +23,14 @@ from lightning_memviz.model.events import OptimizerStep, PhaseChange, Recording,
 from lightning_memviz.model.gaps import Obstacle, Reason
 from lightning_memviz.model.labels import IN_FORWARD, IN_OPTIMIZER
 
-_FEW_NODES, _EVENTS_A_NODE = 5000, 3
+_FEW_NODES = 5000  # a smaller backward adds too few events to be worth a check before it
+_EVENTS_A_NODE = 3  # the allocations and frees that we expect of each node in backward
 
 
 class Tracer:
-    """Where events cannot be recorded, ``not_recorded`` says why, and the recording holds the scans alone.
+    """A tracer records one batch.
+
+    Where events cannot be recorded, ``not_recorded`` says why, and the recording holds the scans alone.
 
     Args:
         protect: Wraps each hook that runs inside the user's code, so that no error of ours gets out of it.
@@ -40,14 +43,16 @@ class Tracer:
         self.facts = TrainingFacts(scanner)
         self.not_recorded = not_recorded
         self.first_call: BatchShapes | None = None  # the model's arguments, where the front end never sees the batch
-        self.calls = CallTracer(
-            scanner.layers, protect, self._scan_inputs if scanner.adapter.inputs_from_calls else None
-        )
+        on_model_call = None
+        if scanner.adapter.inputs_from_calls:
+            on_model_call = self._scan_inputs
+        self.calls = CallTracer(scanner.layers, protect, on_model_call)
         self._source: EventSource | None = None
         self._recording = Recording(0, scanner.layers.names)
         self._freed = FreedStorages()
         self._updates: list[tuple[int, bool]] = []  # that are running: the start, and whether it has a closure
-        self.ran_backward = self.skipped_a_backward = False
+        self.ran_backward = False
+        self.skipped_a_backward = False
         self.early_node: weakref.ref[Any] | None = None  # it lives on if something keeps this batch's graph
         self._backward: BackwardTracer | None = None
         self._compiled = CompiledTracer(self.calls, scanner.layers)
@@ -57,11 +62,13 @@ class Tracer:
     def start(self, batch: Any, phase: int = IN_FORWARD) -> None:
         device = self.scanner.adapter.device
         storages = self.scanner.everything(batch, freed=self._freed)
-        if (total := counters.allocated(device)) is not None:
+        total = counters.allocated(device)
+        if total is not None:
             self._recording.start_totals[str(device)] = total
         self._add_scan(storages)
         if phase != IN_FORWARD:
-            self.calls.add(PhaseChange(began := self._recording.scans[0].time, began, phase))
+            began = self._recording.scans[0].time
+            self.calls.add(PhaseChange(began, began, phase))
         if Tracer.python_is_exiting:
             self._give_up(Reason(Obstacle.EXITING))
             return
@@ -97,12 +104,15 @@ class Tracer:
         """After an exception, the results are the variables of the calls that failed."""
         while self._updates:  # the batch is ended by a hook of the optimizer's
             self._after_optimizer()
-        recording, end, device = self._recording, now(), self.scanner.adapter.device
+        recording = self._recording
+        end = now()
+        device = self.scanner.adapter.device
         if not complete and self._backward and self._source:
             with self.calls.paused():
                 self._backward.read_graph_of(results)
         self.calls.stop()
-        self.calls.was_displaced |= complete and self.calls.is_resting  # the user has kept an exception
+        if complete and self.calls.is_resting:  # the user has kept an exception
+            self.calls.was_displaced = True
         self.facts.read_calls(self.calls.spans)
         self.regions_not_split = self._compiled.regions_not_split()
         recording.freed_storages = [each for each in self._freed.stop() if each.time < end]
@@ -112,25 +122,36 @@ class Tracer:
             except NotRecorded as error:
                 self._give_up(error.reason)
         self.release()
-        recording.scans.append(TensorScan(end, self.scanner.everything(batch, [results if complete else None])))
-        recording.spans, recording.origins, recording.complete = self.calls.spans, self.calls.origins, complete
-        recording.origins.useful_nodes = self.facts.useful_nodes if not self.calls.was_displaced else None
+
+        step_results = []
+        if complete:
+            step_results.append(results)
+        recording.scans.append(TensorScan(end, self.scanner.everything(batch, step_results)))
+        recording.spans = self.calls.spans
+        recording.origins = self.calls.origins
+        recording.complete = complete
+        if not self.calls.was_displaced:
+            recording.origins.useful_nodes = self.facts.useful_nodes
         recording.outside[str(device)] = self._read_outside()
         if self._source:
             _convert_times(recording, self._source.clock)
         recording.start = recording.scans[0].time
-        self._recording, self._source = Recording(0), None  # they are the caller's now
+
+        # What was recorded is the caller's now.
+        self._recording = Recording(0)
+        self._source = None
         self.calls.forget()
         return recording
 
     def release(self) -> None:
-        """Take away every hook, and stop recording. It may be called at any point, and again."""
+        """Takes away every hook, and stops recording. It may be called at any point, and again."""
         self.calls.stop()
         if self._source:
             self._source.stop()
         self._freed.stop()
         if self._backward:  # it refers to us, and that cycle would keep the model alive
-            self.skipped_a_backward, self.early_node = self._backward.met_a_large_graph, self._backward.early_node
+            self.skipped_a_backward = self._backward.met_a_large_graph
+            self.early_node = self._backward.early_node
             self._backward = None
 
     def _read_outside(self) -> int | None:
@@ -200,17 +221,25 @@ class Tracer:
 
 
 def _convert_times(recording: Recording, clock: Clock) -> None:
-    """From our own clock to that of the allocator's events."""
+    """Converts all times from our own clock to that of the allocator's events."""
     origins = recording.origins
     for thread in origins.threads:
         thread.times = clock.of_many(thread.times)
+
     periods: list[Any] = [*recording.spans, *origins.compiled_results, *origins.reuses]
-    starts, ends = clock.of_many([each.start for each in periods]), clock.of_many([each.end for each in periods])
+    starts = clock.of_many([each.start for each in periods])
+    ends = clock.of_many([each.end for each in periods])
     for period, start, end in zip(periods, starts, ends, strict=True):
-        period.start, period.end = start, end
-    calls = {id(each): each for each in (*origins.calls, *(seen.call for seen in origins.seen)) if each}
+        period.start = start
+        period.end = end
+
+    calls = {id(call): call for call in origins.calls}  # by id, so that none is converted twice
+    for seen in origins.seen:
+        if seen.call:
+            calls[id(seen.call)] = seen.call
     instants: list[Any] = [*recording.scans, *recording.freed_storages, *origins.seen, *calls.values()]
-    for instant, time in zip(instants, clock.of_many([each.time for each in instants]), strict=True):
+    times = clock.of_many([each.time for each in instants])
+    for instant, time in zip(instants, times, strict=True):
         instant.time = time
 
 

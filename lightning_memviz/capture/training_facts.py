@@ -1,11 +1,12 @@
-"""What the findings need to know of how the model is trained, beyond its bytes."""
+"""Collects what the findings need to know of how the model is trained, beyond its bytes."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from lightning_memviz.capture.operators import Edges
 from lightning_memviz.capture.scan.scanner import TensorScanner
@@ -22,56 +23,44 @@ from lightning_memviz.model.capture import DenseEmbedding, Setup
 from lightning_memviz.model.events import LayerCall, Span
 from lightning_memviz.model.names import lineage
 
-_MAX_EMBEDDINGS = 64
+_MAX_EMBEDDINGS = 64  # each is stored in the capture
 
 
 class TrainingFacts:
-    """Good for one batch. It holds no tensor and no module."""
+    """These facts are good for one batch. They hold no tensor and no module."""
 
     def __init__(self, scanner: TensorScanner) -> None:
         modules = scanner.layers.modules
-        optimized = {
-            id(parameter)
-            for optimizer in scanner.adapter.optimizers()
-            for group in getattr(optimizer, "param_groups", ())
-            for parameter in group["params"]
-        }
-        with without_overrides():
-            layer_of = {
-                id(parameter): layer
-                for layer, module in modules
-                for parameter in own_parameters(module).values()
-                if parameter is not None and parameter.requires_grad
-            }
+        self._optimized = _optimized_parameters(scanner.adapter.optimizers())
+        self._layer_of = _layers_of_trainable_parameters(modules)
         # DeepSpeed's optimizer has master copies, and a loop with no optimizer updates its weights by itself.
-        is_known = not optimized.isdisjoint(layer_of) and not any(is_engine(module) for _, module in modules)
-        self._untrained = layer_of.keys() - optimized if is_known else set()
-        trained = (
-            {outer for key in layer_of.keys() & optimized for outer in lineage(layer_of[key])}
-            if self._untrained
-            else ()
-        )
-        outermost = (_outermost(layer_of[key], trained) for key in layer_of if key in self._untrained)
-        self._untrained_layers = list(dict.fromkeys(filter(None, outermost)))
+        optimizes_the_model = not self._optimized.isdisjoint(self._layer_of)
+        self._untrained: set[int] = set()
+        if optimizes_the_model and not any(is_engine(module) for _, module in modules):
+            self._untrained = self._layer_of.keys() - self._optimized
+        self._untrained_layers = self._outermost_untrained_layers()
         self._idle_checkpointing = [layer for layer, module in modules if not module.training and _checkpoints(module)]
-        self._layer_of, self._optimized = layer_of, optimized
         self._useful_nodes: list[int] = []
         self._off_the_path: list[str] = []
         self._embeddings: list[DenseEmbedding] = []
-        self.lacks_a_graph = self.backward_creates_graph = False
+        self.lacks_a_graph = False
+        self.backward_creates_graph = False
 
     @property
     def useful_nodes(self) -> list[int] | None:
-        return None if self.lacks_a_graph else self._useful_nodes
+        if self.lacks_a_graph:
+            return None
+        return self._useful_nodes
 
     def read_graph(self, graph: Edges, *, is_for_weights: bool = True) -> Collection[Any]:
-        """The nodes that lead to a weight which is trained. A backward that reaches none is for something else."""
+        """Returns the nodes that lead to a trained weight. A backward that reaches none is for something else."""
         leaves = [node for node in graph if accumulates_gradient(node)]
         ends = [node for node in leaves if self._is_wanted(node)]
         useful: Collection[Any] = graph
         if is_for_weights and 0 < len(ends) < len(leaves):
             # Reentrant checkpointing has a graph of its own inside, with weights that this one does not show.
-            useful = _leading_to([*ends, *(node for node in graph if "Checkpoint" in type(node).__name__)], graph)
+            checkpoints = [node for node in graph if "Checkpoint" in type(node).__name__]
+            useful = _leading_to([*ends, *checkpoints], graph)
         self._useful_nodes += (sequence_nr_of(node) for node in useful if not accumulates_gradient(node))
         if is_for_weights:
             self._embeddings += self._dense_embeddings(graph)
@@ -80,15 +69,32 @@ class TrainingFacts:
     def read_calls(self, spans: Iterable[Span]) -> None:
         if not self._useful_nodes or self.lacks_a_graph:
             return
-        useful, is_needed = sorted(self._useful_nodes), defaultdict[str, bool](bool)
-        for call in (each for each in spans if isinstance(each, LayerCall) and each.next_node > each.first_node):
-            is_needed[call.layer] |= bisect_left(useful, call.first_node) < bisect_left(useful, call.next_node)
+        useful = sorted(self._useful_nodes)
+        is_needed: dict[str, bool] = defaultdict(bool)  # by layer
+        for call in spans:
+            if isinstance(call, LayerCall) and call.next_node > call.first_node:
+                made_a_useful_node = bisect_left(useful, call.first_node) < bisect_left(useful, call.next_node)
+                is_needed[call.layer] |= made_a_useful_node
         self._off_the_path = [layer for layer, needed in is_needed.items() if not needed]
 
     def describe(self, setup: Setup) -> None:
-        setup.untrained_layers, setup.layers_off_the_gradients_path = self._untrained_layers, self._off_the_path
-        setup.idle_checkpointing, setup.dense_embeddings = self._idle_checkpointing, self._embeddings[:_MAX_EMBEDDINGS]
+        setup.untrained_layers = self._untrained_layers
+        setup.layers_off_the_gradients_path = self._off_the_path
+        setup.idle_checkpointing = self._idle_checkpointing
+        setup.dense_embeddings = self._embeddings[:_MAX_EMBEDDINGS]
         setup.backward_creates_graph |= self.backward_creates_graph
+
+    def _outermost_untrained_layers(self) -> list[str]:
+        if not self._untrained:
+            return []
+        trained: set[str] = set()
+        for parameter in self._layer_of.keys() & self._optimized:
+            trained.update(lineage(self._layer_of[parameter]))
+        found = []
+        for parameter, layer in self._layer_of.items():
+            if parameter in self._untrained:
+                found.append(_outermost(layer, trained))
+        return [layer for layer in dict.fromkeys(found) if layer]
 
     def _is_wanted(self, node: Any) -> bool:
         """FSDP computes with other parameters than the optimizer has. The user may read a plain tensor's gradient."""
@@ -97,17 +103,43 @@ class TrainingFacts:
         return id(node.variable) in self._optimized or is_referred_to(node)
 
     def _dense_embeddings(self, graph: Edges) -> Iterator[DenseEmbedding]:
-        """Tables that nothing reads but look-ups."""
-        looked_up, counts = Counter[Any](), Counter[Any]()
+        """Yields the embedding tables that only look-ups read."""
+        rows_by_leaf: Counter[Any] = Counter()
+        look_ups: Counter[Any] = Counter()  # by leaf
         for node, edges in graph.items():
-            if (rows := rows_looked_up(node)) is not None and accumulates_gradient(edges[0][0]):
-                looked_up[edges[0][0]] += rows
-                counts[edges[0][0]] += 1
-        if counts:
-            counts.subtract(following for edges in graph.values() for following, _ in edges)
-        for leaf, rows in looked_up.items():
-            if not counts[leaf] and id(leaf.variable) in self._layer_of:
+            rows = rows_looked_up(node)
+            if rows is None:
+                continue
+            leaf, _ = edges[0]
+            if accumulates_gradient(leaf):
+                rows_by_leaf[leaf] += rows
+                look_ups[leaf] += 1
+        if not look_ups:
+            return
+        readers = Counter(following for following, _ in chain.from_iterable(graph.values()))
+        for leaf, rows in rows_by_leaf.items():
+            if readers[leaf] == look_ups[leaf] and id(leaf.variable) in self._layer_of:
                 yield DenseEmbedding(self._layer_of[id(leaf.variable)], len(leaf.variable), rows)
+
+
+def _optimized_parameters(optimizers: Iterable[Any]) -> set[int]:
+    """Returns the ids of the parameters that the optimizers have."""
+    found: set[int] = set()
+    for optimizer in optimizers:
+        for group in getattr(optimizer, "param_groups", ()):
+            found.update(map(id, group["params"]))
+    return found
+
+
+def _layers_of_trainable_parameters(modules: list[tuple[str, Module]]) -> dict[int, str]:
+    """Returns the layer of each parameter that requires a gradient, by the parameter's id."""
+    found = {}
+    with without_overrides():
+        for layer, module in modules:
+            for parameter in own_parameters(module).values():
+                if parameter is not None and parameter.requires_grad:
+                    found[id(parameter)] = layer
+    return found
 
 
 def _leading_to(ends: list[Any], graph: Edges) -> set[Any]:
@@ -123,9 +155,12 @@ def _leading_to(ends: list[Any], graph: Edges) -> set[Any]:
     return seen
 
 
-def _outermost(layer: str, trained: Any) -> str:
-    """Empty for a layer that has trained weights too."""
-    return next((outer for outer in reversed(list(lineage(layer))) if outer not in trained), "")
+def _outermost(layer: str, trained: set[str]) -> str:
+    """Returns the outermost layer around this one that is not trained. It is empty if this one has trained weights."""
+    for outer in reversed(list(lineage(layer))):
+        if outer not in trained:
+            return outer
+    return ""
 
 
 def _checkpoints(module: Any) -> bool:

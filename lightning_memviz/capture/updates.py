@@ -3,13 +3,18 @@
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.torch_private.tensors import version_of
 
-_SAMPLED_PARAMETERS = 16
+_SAMPLED_PARAMETERS = 16  # of each group, so that the cost does not grow with the model
 
 
 def weights_version(adapter: TrainingAdapter) -> int:
-    """A number that rises when the weights are changed in place. It is taken from a few parameters of each group."""
-    groups = (group["params"] for optimizer in adapter.optimizers() for group in optimizer.param_groups)
-    return sum(version_of(each) for group in groups for each in group[:: len(group) // _SAMPLED_PARAMETERS + 1])
+    """Returns a number that rises when the weights are changed in place. It reads a few parameters of each group."""
+    version = 0
+    for optimizer in adapter.optimizers():
+        for group in optimizer.param_groups:
+            parameters = group["params"]
+            step = len(parameters) // _SAMPLED_PARAMETERS + 1
+            version += sum(version_of(each) for each in parameters[::step])
+    return version
 
 
 class UpdateCheck:
@@ -21,7 +26,9 @@ class UpdateCheck:
             self._first_version = weights_version(adapter)
 
     def has_happened(self, adapter: TrainingAdapter) -> bool:
-        """True also where there is no optimizer to wait for."""
         optimizers = adapter.optimizers()
-        has_state = any(getattr(optimizer, "state", None) for optimizer in optimizers)
-        return not optimizers or has_state or weights_version(adapter) != self._first_version
+        if not optimizers:  # there is no update to wait for
+            return True
+        if any(getattr(optimizer, "state", None) for optimizer in optimizers):
+            return True
+        return weights_version(adapter) != self._first_version

@@ -1,9 +1,8 @@
-"""What an out-of-memory exception, and the stack at the time, tell."""
+"""Reads an out-of-memory exception, and the stack at that time."""
 
 import re
 import threading
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ _DEVICE_MESSAGES = (
 )
 _REQUEST = re.compile(r"(?:(?:[Tt]ried|Unable) to allocate|Requested(?: size)? *:) (\d+(?:\.\d*)? (?:bytes|[KMGT]iB))")
 _DEVICE_INDEX = re.compile(r"\b(?:GPU|on device) (\d+)")
+_MAX_CAUSES = 8  # a chain of exceptions can be a cycle
 
 Stack = list[tuple[FrameType, int]]  # each frame with its line, the outermost first
 
@@ -38,9 +38,9 @@ class _Line(NamedTuple):
 
 
 def out_of_memory_in(exception: BaseException) -> BaseException | None:
-    """The failed allocation that this exception is, or was raised while handling."""
+    """Returns the failed allocation that this exception is, or that was being handled when it was raised."""
     cause: BaseException | None = exception
-    for _ in range(8):
+    for _ in range(_MAX_CAUSES):
         if cause is None:
             break
         if isinstance(cause, torch.OutOfMemoryError | MemoryError):
@@ -54,19 +54,22 @@ def out_of_memory_in(exception: BaseException) -> BaseException | None:
 def read_message(error: BaseException, device: torch.device) -> FailedAllocation:
     """The failure is on ``device``, unless the message names another."""
     message = str(error)
-    size, index = _REQUEST.search(message), _DEVICE_INDEX.search(message)
+    size = None
+    if request := _REQUEST.search(message):
+        size = parse_size(request[1])
     if isinstance(error, MemoryError) or any(text in message for text in _HOST_MESSAGES):
-        failed = HOST
-    elif index:
-        failed = f"{'cuda' if device.type == HOST else device.type}:{index[1]}"
-    else:
-        failed = str(device)
-    return FailedAllocation(failed, parse_size(size[1]) if size else None)
+        return FailedAllocation(HOST, size)
+    index = _DEVICE_INDEX.search(message)
+    if not index:
+        return FailedAllocation(str(device), size)
+    kind = "cuda" if device.type == HOST else device.type
+    return FailedAllocation(f"{kind}:{index[1]}", size)
 
 
 def stack_of(exception: BaseException, cause: BaseException) -> Stack:
     """The cause's own traceback begins only where it was caught."""
-    outer, inner = (list(traceback.walk_tb(each.__traceback__)) for each in (exception, cause))
+    outer = list(traceback.walk_tb(exception.__traceback__))
+    inner = list(traceback.walk_tb(cause.__traceback__))
     inner_frames = {frame for frame, _ in inner}
     return [(frame, line) for frame, line in outer if frame not in inner_frames] + inner
 
@@ -80,14 +83,17 @@ def current_stack(training_thread: int) -> Stack:
 
 
 def failed_variables(exception: BaseException | None) -> list[Any]:
-    cause = exception and out_of_memory_in(exception)
+    if not exception:
+        return []
+    cause = out_of_memory_in(exception)
+    if not cause:
+        return []
     with without_overrides():
-        return local_values(stack_of(exception, cause)) if exception and cause else []
+        return local_values(stack_of(exception, cause))
 
 
 def locate(failure: FailedAllocation, frames: Stack, layers: Layers) -> FailedAllocation:
-    modules = (layers.name_of.get(id(variables(frame).get("self"))) for frame, _ in reversed(frames))
-    layer = next((name for name in modules if name is not None), None)
+    layer = _innermost_layer(frames, layers)
     phase = _phase([frame for frame, _ in frames], layer is not None)
     # Under Lightning the LightningModule is on the stack in every phase, which says nothing of where backward was.
     if phase != "forward" and not layer:
@@ -96,27 +102,38 @@ def locate(failure: FailedAllocation, frames: Stack, layers: Layers) -> FailedAl
 
 
 def local_values(frames: Stack) -> list[Any]:
-    """The variables of the failed calls. Their tensors and graphs are the batch's activations."""
+    """Returns the variables of the failed calls. Their tensors and graphs are the batch's activations."""
     values: list[Any] = []
     in_step = False  # the script's own variables, further out, count only if they have a graph
     for frame, _ in frames:
-        in_step |= is_frameworks(frame)
+        if is_frameworks(frame):
+            in_step = True
         for value in variables(frame).values():
             if issubclass(type(value), torch.Tensor):
-                values += [value] if in_step or node_of(value) else []
+                if in_step or node_of(value):
+                    values.append(value)
             elif in_step and issubclass(type(value), list | tuple | dict):
                 values.append(value)
     return values
 
 
+def _innermost_layer(frames: Stack, layers: Layers) -> str | None:
+    for frame, _ in reversed(frames):
+        module = id(variables(frame).get("self"))
+        if module in layers.name_of:
+            return layers.name_of[module]
+    return None
+
+
 def _hook(frames: Stack) -> str:
-    """The innermost hook of Lightning's: a step, an ``on_`` method, or a user's method that Lightning called."""
+    """Returns Lightning's innermost hook: a step, an ``on_`` method, or a user's method that Lightning called."""
     for frame, _ in reversed(frames):
         name = frame.f_code.co_name
         is_overridden = is_model_code(frame) and frame.f_back is not None and "lightning" in package_of(frame.f_back)
-        is_hook = name in STEP_METHODS or name.startswith("on_") or is_overridden
-        if is_hook and (owner := variables(frame).get("self")) is not None:
-            return f"{type(owner).__name__}.{name}"
+        if name in STEP_METHODS or name.startswith("on_") or is_overridden:
+            owner = variables(frame).get("self")
+            if owner is not None:
+                return f"{type(owner).__name__}.{name}"
     return ""
 
 
@@ -136,18 +153,23 @@ def _phase(frames: list[FrameType], in_module: bool) -> str:
 
 
 def _source(frames: Stack) -> str:
-    """The innermost line of the user's own code; failing that, of any library but torch and Lightning."""
-    candidates = [
-        _Line(frame.f_code.co_filename, line)
-        for frame, line in (*reversed(frames), *_callers(frames))
-        if not is_frameworks(frame)
-    ]
-    for file, line in sorted(candidates, key=lambda candidate: is_installed(candidate.file)):
-        return f"{file}:{line}: {quote_line(file, line)}".removesuffix(": ")
-    return ""
+    """Returns the innermost line of the user's own code, or else of any library but torch and Lightning."""
+    candidates = []
+    for frame, line in (*reversed(frames), *_callers(frames)):
+        if not is_frameworks(frame):
+            candidates.append(_Line(frame.f_code.co_filename, line))
+    if not candidates:
+        return ""
+    users_own = [each for each in candidates if not is_installed(each.file)]
+    file, line = (users_own or candidates)[0]
+    return f"{file}:{line}: {quote_line(file, line)}".removesuffix(": ")
 
 
-def _callers(frames: Stack) -> Iterator[tuple[FrameType, int]]:
-    for outermost, _ in frames[:1]:
-        if outermost.f_back:
-            yield from traceback.walk_stack(outermost.f_back)
+def _callers(frames: Stack) -> Stack:
+    """Returns the frames that led to the outermost one, with the innermost first."""
+    if not frames:
+        return []
+    outermost, _ = frames[0]
+    if not outermost.f_back:
+        return []
+    return list(traceback.walk_stack(outermost.f_back))

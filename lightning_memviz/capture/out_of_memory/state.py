@@ -1,4 +1,4 @@
-"""The state of a device on which an allocation has failed."""
+"""Measures the state of a device on which an allocation has failed."""
 
 import contextlib
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def has_caching_allocator(device: str) -> bool:
 
 
 def call_at_each_failure(function: Callable[[int, int, int, int], None]) -> None:
-    """For good. It gets the arguments of ``allocators_failure``."""
+    """Has the allocator call a function at each failure, for good. It gets the arguments of ``allocators_failure``."""
     with contextlib.suppress(AttributeError, RuntimeError):
         attach_out_of_memory_observer(outside_dynamo(function))
 
@@ -32,14 +32,15 @@ def allocators_failure(index: int, size: int, limit: int, free: int) -> FailedAl
     """``limit`` is the most that torch may reserve."""
     device = f"cuda:{index}"
     reserved = counters.read_device(torch.device(device)).reserved or 0
-    limit = min(limit, memory_limit(index))
-    return FailedAllocation(device, size, max(min(free, limit - reserved), 0), is_limited=limit - reserved < free)
+    below_limit = min(limit, memory_limit(index)) - reserved
+    available = max(min(free, below_limit), 0)
+    return FailedAllocation(device, size, available, is_limited=below_limit < free)
 
 
 def examine(
     adapter: TrainingAdapter, failed: FailedAllocation, stack: error.Stack, scanned: ScannedMemory | None = None
 ) -> FailureState:
-    """Without an earlier scan, it makes one."""
+    """Returns the state at a failure. Without an earlier scan, it makes one."""
     scanner = TensorScanner(adapter)
     device = counters.read_device(torch.device(failed.device))
     if scanned is None:
@@ -56,7 +57,9 @@ def examine(
     if failed.device.startswith("cuda"):
         neighbours = nvml.neighbour_bytes(torch.device(failed.device), device)
         failed = replace(failed, neighbour_bytes=neighbours, hides_neighbours=neighbours is None)
-    unused = None if device.reserved is None or device.allocated is None else device.reserved - device.allocated
+    unused = None
+    if device.reserved is not None and device.allocated is not None:
+        unused = device.reserved - device.allocated
     return FailureState(error.locate(failed, stack, scanner.layers), scanned, unused)
 
 
@@ -64,7 +67,8 @@ def with_allocators_details(state: FailureState) -> FailureState:
     """What is idle in a private pool is of no use to other tensors. This needs a snapshot, which is slow."""
     if state.unused is None or not has_caching_allocator(state.allocation.device):
         return state._replace(unused=None)
-    snapshot, index = take_snapshot(), torch.device(state.allocation.device).index
+    snapshot = take_snapshot()
+    index = torch.device(state.allocation.device).index
     private = [segment for segment in snapshot["segments"] if segment["device"] == index and is_private(segment)]
     unusable = sum(segment["total_size"] - segment["allocated_size"] for segment in private)
     return state._replace(unused=max(state.unused - unusable, 0), expandable_segments=has_expandable_segments(snapshot))

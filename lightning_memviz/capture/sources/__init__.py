@@ -1,4 +1,4 @@
-"""Event sources: each records the allocations and frees of one kind of device."""
+"""An event source records the allocations and frees of one kind of device."""
 
 import torch
 

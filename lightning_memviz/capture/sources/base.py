@@ -1,4 +1,4 @@
-"""The interface of an event source."""
+"""Defines the interface of an event source."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ class NotRecorded(Exception):
 
 
 class EventSource(ABC):
-    """Records one batch. ``start``, ``check`` and ``read`` raise ``NotRecorded`` when they cannot."""
+    """An event source records one batch. ``start``, ``check`` and ``read`` raise ``NotRecorded`` when they cannot."""
 
     clock: Clock  # converts our own time marks to the time of the events, once stopped
 
@@ -31,15 +31,15 @@ class EventSource(ABC):
 
     @abstractmethod
     def check(self, expected_events: int) -> None:
-        """Keep our memory bounded in a long batch. It is called often, on the training thread and outside backward."""
+        """Keeps our memory bounded in a long batch. It is called often, on the training thread and outside backward."""
 
     @abstractmethod
     def stop(self) -> None:
-        """Leave the process as it was before. It may be called at any point, and again."""
+        """Leaves the process as it was before. It may be called at any point, and again."""
 
     @abstractmethod
     def read(self) -> dict[str, DeviceEvents]:
-        """Stop, and give the events of each device that was measured."""
+        """Stops, and returns the events of each device that was measured."""
 
 
 def require_few_enough(events: int) -> None:

@@ -1,4 +1,4 @@
-"""The CPU's event source: a session of torch's profiler, which gives way to anyone else's."""
+"""The CPU's event source is a session of torch's profiler, which gives way to anyone else's."""
 
 import functools
 import os
@@ -29,6 +29,9 @@ from lightning_memviz.model.events import DeviceEvents
 from lightning_memviz.model.gaps import Obstacle, Reason
 from lightning_memviz.model.labels import HOST
 
+_SHOWS_WARNINGS = 1  # levels of c10's log
+_HIDES_WARNINGS = 2
+
 _starting = threading.Lock()
 _of_this_thread = threading.local()
 
@@ -43,7 +46,8 @@ class CpuProfiler(EventSource):
         self._thread = threading.get_ident()
         self._recorded = DeviceEvents()
         self._lost: Reason | None = None
-        self._paused = self._has_kineto = False
+        self._paused = False
+        self._has_kineto = False
         self._log_level = cpp_log_level().value
         self._patches: list[patching.Patch] = []
 
@@ -63,8 +67,8 @@ class CpuProfiler(EventSource):
             _of_this_thread.end = _ThreadEnd()
         # torch warns of frees of blocks that are older than the session, which the tensor scan covers. When the
         # session stops, it also warns that Kineto kept no copy of the events.
-        if self._log_level == 1:
-            cpp_log_level().value = 2
+        if self._log_level == _SHOWS_WARNINGS:
+            cpp_log_level().value = _HIDES_WARNINGS
 
     @override
     def check(self, expected_events: int) -> None:
@@ -90,7 +94,8 @@ class CpuProfiler(EventSource):
                 read_host_events(result, self._recorded)
         except NotRecorded as error:
             self._lost = error.reason
-        CpuProfiler.running, cpp_log_level().value = None, self._log_level
+        CpuProfiler.running = None
+        cpp_log_level().value = self._log_level
         self.clock.calibrate()
 
     @override
@@ -147,7 +152,8 @@ class _ThreadEnd:
     """Python frees a thread's local data as the last thing that it does on that thread."""
 
     def __init__(self) -> None:
-        weakref.finalize(self, _stop_session_of, threading.get_ident()).atexit = False
+        finalizer = weakref.finalize(self, _stop_session_of, threading.get_ident())
+        finalizer.atexit = False
 
 
 def _stop_session_of(thread: int) -> None:

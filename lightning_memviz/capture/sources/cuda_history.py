@@ -1,5 +1,6 @@
-"""The event source of CUDA and ROCm: the caching allocator's own history. It needs no profiler."""
+"""The event source of CUDA and ROCm is the caching allocator's own history. It needs no profiler."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import combinations, islice
 from types import FrameType
@@ -36,8 +37,10 @@ class CudaHistory(EventSource):
     clock = _SINCE_IMPORT
 
     def __init__(self, device: torch.device, calls: CallTracer) -> None:
-        self._device, self._calls = device, calls
-        self._is_ours = self._replays_graphs = False
+        self._device = device
+        self._calls = calls
+        self._is_ours = False
+        self._replays_graphs = False
         self._users_since: int | None = None  # where this batch begins in a history that the user had started
         calls.follow(RECORD_HISTORY, self._leave_to_user)
         calls.follow(GRAPH_REPLAY, self._note_replay)
@@ -45,7 +48,8 @@ class CudaHistory(EventSource):
     @override
     def start(self) -> None:
         with private_api():
-            if (backend := torch.cuda.get_allocator_backend()) != "native":
+            backend = torch.cuda.get_allocator_backend()
+            if backend != "native":
                 raise NotRecorded(Obstacle.OTHER_ALLOCATOR, f"{self._device}, {backend}")
             self._first_sizes = allocator_history.block_sizes(current_segments())
             if history_is_on():
@@ -57,8 +61,10 @@ class CudaHistory(EventSource):
 
     @override
     def check(self, expected_events: int) -> None:
-        before, counts = self._counts_at_start, counters.event_counts(self._device)
-        require_few_enough(counts.allocations + counts.frees - before.allocations - before.frees + expected_events)
+        before = self._counts_at_start
+        counts = counters.event_counts(self._device)
+        events_so_far = counts.allocations + counts.frees - before.allocations - before.frees
+        require_few_enough(events_so_far + expected_events)
 
     @override
     def stop(self) -> None:
@@ -87,22 +93,28 @@ class CudaHistory(EventSource):
 
     def _read_devices(self, snapshot: allocator_history.Snapshot, allocated_bytes: int) -> dict[str, DeviceEvents]:
         """If the sizes fall short of the allocator's counter, that counter tells which pools do not split."""
-
-        def allocated_in(devices: dict[str, DeviceEvents]) -> int:
-            return sum(size for size in devices.get(str(self._device), DeviceEvents()).sizes() if size > 0)
-
-        since_us = 0 if self._users_since is None else self.clock(self._users_since) // 1000
+        since_us = 0
+        if self._users_since is not None:
+            since_us = self.clock(self._users_since) // 1000
         read = partial(allocator_history.read_devices, snapshot, since_us, self._first_sizes)
-        if allocated_in(plain := read()) >= allocated_bytes:
+        plain = read()
+        if self._allocated_in(plain) >= allocated_bytes:
             return plain
         pools = allocator_history.private_pools(snapshot)
-        choices = (choice for count in range(len(pools)) for choice in combinations(pools, count + 1))
-        tried = (read(set[int]().union(*choice)) for choice in islice(choices, _MAX_CHOICES))
-        return next((each for each in tried if allocated_in(each) == allocated_bytes), plain)
+        for unsplit in islice(_unions_of(pools), _MAX_CHOICES):
+            devices = read(unsplit)
+            if self._allocated_in(devices) == allocated_bytes:
+                return devices
+        return plain
+
+    def _allocated_in(self, devices: dict[str, DeviceEvents]) -> int:
+        recorded = devices.get(str(self._device), DeviceEvents())
+        return sum(size for size in recorded.sizes() if size > 0)
 
     def _check_against(self, counts: counters.EventCounts, recorded: DeviceEvents) -> None:
         """The allocator's counters tell whether the history has all of the batch."""
-        before, sizes = self._counts_at_start, [size for size in recorded.sizes() if size > 0]
+        before = self._counts_at_start
+        sizes = [size for size in recorded.sizes() if size > 0]
         frees = len(recorded.events) - len(sizes)
         if len(sizes) < counts.allocations - before.allocations or frees < counts.frees - before.frees:
             raise NotRecorded(Obstacle.SHORT_HISTORY)
@@ -121,3 +133,10 @@ class CudaHistory(EventSource):
 
     def _note_replay(self, frame: FrameType) -> None:
         self._replays_graphs = True
+
+
+def _unions_of(pools: list[set[int]]) -> Iterator[set[int]]:
+    """Yields the segments of each choice of pools, with the fewest pools first."""
+    for count in range(1, len(pools) + 1):
+        for choice in combinations(pools, count):
+            yield set[int]().union(*choice)
