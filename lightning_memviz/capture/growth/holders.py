@@ -1,15 +1,17 @@
-"""One scan for growth: what each attribute holds just now."""
+"""Makes one scan for growth, which tells what each attribute holds just now."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 from torch import Tensor
 
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.growth.marks import Marks
+from lightning_memviz.capture.scan.containers import ContainerWalk
 from lightning_memviz.capture.scan.scanner import TensorScanner
 from lightning_memviz.capture.scan.walker import AttributePath
-from lightning_memviz.model.events import Storages
+from lightning_memviz.model.events import Storages, StorageSlice
 from lightning_memviz.model.growth import Holding
 
 
@@ -21,7 +23,7 @@ class Holdings(NamedTuple):
 
 
 def find_holders(adapter: TrainingAdapter, shares: dict[str, float], marks: Marks) -> Holdings:
-    """Scan the run's attributes.
+    """Scans the run's attributes.
 
     Args:
         shares: For each container that is too large to scan, the bytes of one item. It is kept from scan to scan, so
@@ -32,10 +34,13 @@ def find_holders(adapter: TrainingAdapter, shares: dict[str, float], marks: Mark
     def on_kept(path: AttributePath, tensor: Tensor, size: int, in_graph: bool) -> None:
         held = found[path]
         held.size += size
-        held.on_host += size * tensor.is_cpu
-        held.graph += size * in_graph
-        held.tensors += not in_graph
-        if not held.oldest and not in_graph:
+        if tensor.is_cpu:
+            held.on_host += size
+        if in_graph:
+            held.graph += size
+            return
+        held.tensors += 1
+        if not held.oldest:
             held.oldest = marks.of(tensor)
 
     scanner = TensorScanner(adapter)
@@ -48,11 +53,19 @@ def find_holders(adapter: TrainingAdapter, shares: dict[str, float], marks: Mark
     long_graphs = list(map(str, walked.long_graphs))
     unknown = [*long_graphs, *map(str, walked.unfinished)]
     for walk in walked.partial:
-        if (held := found.get(walk.path)) and walk.position:
-            size = int(shares.setdefault(str(walk.path), held.size / walk.position) * walk.size)
-            held.size, held.extrapolated, held.tensors = size, held.extrapolated + size - held.size, walk.size
+        if walk.path in found and walk.position:
+            _extrapolate(found[walk.path], walk, shares)
             unknown = [each for each in unknown if each != str(walk.path)]
     return Holdings(_by_name(found, adapter), unknown, long_graphs, storages)
+
+
+def _extrapolate(held: Holding, walk: ContainerWalk, shares: dict[str, float]) -> None:
+    """Estimates all of a container from the items that the scan had time for."""
+    item_bytes = shares.setdefault(str(walk.path), held.size / walk.position)
+    estimate = int(item_bytes * walk.size)
+    held.extrapolated += estimate - held.size
+    held.size = estimate
+    held.tensors = walk.size
 
 
 def _by_name(found: dict[AttributePath, Holding], adapter: TrainingAdapter) -> dict[str, Holding]:
@@ -62,12 +75,13 @@ def _by_name(found: dict[AttributePath, Holding], adapter: TrainingAdapter) -> d
     for path, held in found.items():
         if path.bounded:
             continue
-        held.kind = "hook" * any(step.key.partition(".")[0].endswith("_hook") for step in path.lineage())
-        held.is_managed = path.root in framework or any(
-            step.owner is not None and id(step.owner) in managed for step in path.lineage()
-        )
+        steps = list(path.lineage())
+        if any(step.key.partition(".")[0].endswith("_hook") for step in steps):
+            held.kind = "hook"
+        owners = (id(step.owner) for step in steps if step.owner is not None)
+        held.is_managed = path.root in framework or not managed.isdisjoint(owners)
         # A dict may grow by its keys, so what lies under a key counts for the dict too.
-        for step in path.lineage():
+        for step in steps:
             by_name[str(step)].add(held)
             if step.owner is not None:
                 break
@@ -77,5 +91,7 @@ def _by_name(found: dict[AttributePath, Holding], adapter: TrainingAdapter) -> d
 
 
 def bytes_on(device: str, *scans: Storages) -> int:
-    storages: dict[int, Any] = {address: slices for scan in scans for address, slices in scan.get(device, {}).items()}
-    return sum(each.size for slices in storages.values() for each in slices)
+    storages: dict[int, list[StorageSlice]] = {}
+    for scan in scans:
+        storages.update(scan.get(device, {}))
+    return sum(each.size for each in chain.from_iterable(storages.values()))

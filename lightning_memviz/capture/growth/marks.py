@@ -1,4 +1,4 @@
-"""Numbers for tensors, so that a sample can say which tensors still exist without referring to any."""
+"""Gives tensors numbers, so that a sample can say which tensors still exist without referring to any."""
 
 import itertools
 import weakref
@@ -12,10 +12,12 @@ class Marks:
         self._marked: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id
 
     def of(self, tensor: Tensor) -> int:
-        entry = self._marked.get(id(tensor))
-        if not entry or entry[0]() is not tensor:
-            entry = self._marked[id(tensor)] = weakref.ref(tensor), next(self._numbers)
-        _, mark = entry
+        if id(tensor) in self._marked:
+            reference, mark = self._marked[id(tensor)]
+            if reference() is tensor:  # and not an earlier one with the same id
+                return mark
+        mark = next(self._numbers)
+        self._marked[id(tensor)] = weakref.ref(tensor), mark
         return mark
 
     def alive(self) -> frozenset[int]:

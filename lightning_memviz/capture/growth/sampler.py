@@ -27,24 +27,30 @@ class Sampler:
         self._host = counters.HostCounters()
         self._marks = Marks()
         self._item_sizes: dict[str, float] = {}
-        self._batch_elements = self._batch_bytes = 0
+        self._batch_elements = 0
+        self._batch_bytes = 0
         self._older_garbage: list[weakref.ref[Tensor]] | None = None  # from before the run, once that was searched
         walker.forget_earlier_runs()
 
     def in_use(self, adapter: TrainingAdapter) -> int:
-        """On the host and the device together. It is cheap to read."""
+        """Returns the bytes in use on the host and the device together. It is cheap to read."""
         return self._host.own_parts().anonymous + (counters.allocated(adapter.device) or 0)
 
     def scan(
         self, adapter: TrainingAdapter, batches: dict[str, int], in_flight: Any
     ) -> tuple[GrowthSample, list[Storages]]:
-        """Also gives the storages that it has explained. ``in_flight`` is the batch and the step's results."""
+        """Returns a sample, and the storages that it has explained.
+
+        Args:
+            in_flight: The batch and the step's results.
+        """
         started = time.perf_counter()
         holdings = find_holders(adapter, self._item_sizes, self._marks)
-        known = [holdings.storages, storages_in(in_flight)]
+        of_batch = storages_in(in_flight)
+        known = [holdings.storages, of_batch]
         self._batch_elements = BatchShapes.of(in_flight).elements or self._batch_elements
-        self._batch_bytes = sum(bytes_on(each, known[1]) for each in known[1]) or self._batch_bytes
-        device, pylab = counters.read_device(adapter.device), sys.modules.get("matplotlib._pylab_helpers")
+        self._batch_bytes = sum(bytes_on(each, of_batch) for each in of_batch) or self._batch_bytes
+        device = counters.read_device(adapter.device)
         sample = GrowthSample(
             batches=batches,
             held=holdings.by_path,
@@ -56,7 +62,7 @@ class Sampler:
             host=self._host.own_parts(),
             workers=self._host.parts_of_workers(),
             host_tensor_bytes=bytes_on(HOST, holdings.storages),
-            open_figures=len(pylab.Gcf.figs) if pylab else 0,
+            open_figures=_open_figures(),
             device=device,
             unexplained_bytes=max((device.allocated or 0) - bytes_on(str(adapter.device), *known), 0),
             long_graphs=holdings.long_graphs,
@@ -84,5 +90,13 @@ class Sampler:
         found.alive = self._marks.alive()
         if is_first:
             self._older_garbage = unreached
-            found.variables_in_use = variables_in_use() if found.held else set()
+            if found.held:
+                found.variables_in_use = variables_in_use()
         return found
+
+
+def _open_figures() -> int:
+    pylab = sys.modules.get("matplotlib._pylab_helpers")
+    if not pylab:
+        return 0
+    return len(pylab.Gcf.figs)

@@ -1,4 +1,4 @@
-"""Memory that no tensor of the batch shows: batches that wait on the host, and the allocator's cache."""
+"""Measures memory that no tensor of the batch shows: batches that wait on the host, and the allocator's cache."""
 
 import contextlib
 import os
@@ -14,8 +14,13 @@ from lightning_memviz.model.capture import Cache
 
 def queued_bytes(workers: Iterable[int]) -> int:
     """A worker keeps the shared memory of each batch open until this process has taken it. Only Linux shows that."""
-    theirs = {key: size for worker in workers for key, size in _shared_memory_of(worker).items()}
-    return sum(theirs[key] for key in theirs.keys() - _shared_memory_of(os.getpid()).keys()) if theirs else 0
+    theirs: dict[int, int] = {}
+    for worker in workers:
+        theirs.update(_shared_memory_of(worker))
+    if not theirs:
+        return 0
+    taken = _shared_memory_of(os.getpid())
+    return sum(size for inode, size in theirs.items() if inode not in taken)
 
 
 def _shared_memory_of(process: int) -> dict[int, int]:
@@ -30,7 +35,7 @@ def _shared_memory_of(process: int) -> dict[int, int]:
 
 
 def pinned_bytes(device: torch.device) -> int:
-    """All that torch has pinned, in use or cached. torch tells that from 2.7 on."""
+    """Returns all that torch has pinned, in use or cached. torch tells that from 2.7 on."""
     if device.type != "cuda" or not hasattr(torch.cuda, "host_memory_stats"):
         return 0
     stats = torch.cuda.host_memory_stats()
@@ -42,9 +47,11 @@ def host_bytes() -> int:
 
 
 def cache_of(device: torch.device) -> Cache:
-    reserved, in_use = Counter[int](), Counter[int]()
+    reserved: Counter[int] = Counter()  # by stream
+    in_use: Counter[int] = Counter()
     for segment in current_segments():
         if segment["device"] == (device.index or 0):
             reserved[segment["stream"]] += segment["total_size"]
             in_use[segment["stream"]] += segment["allocated_size"]
-    return Cache(reserved.total(), len(reserved), sum(size for stream, size in reserved.items() if not in_use[stream]))
+    on_idle_streams = sum(size for stream, size in reserved.items() if not in_use[stream])
+    return Cache(reserved.total(), len(reserved), on_idle_streams)

@@ -1,1 +1,1 @@
-"""The tensor scan: lists the live tensors and names them, without running any code of the user."""
+"""The tensor scan lists the live tensors and names them, without running any code of the user."""

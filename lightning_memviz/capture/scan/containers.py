@@ -1,10 +1,10 @@
-"""A walk through one container, which can pause so that a large one starves nothing else."""
+"""A walk through one container can pause, so that a large one does not take the time of all others."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-_MAX_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024  # containers. Nothing tells us when one is freed, so their entries would pile up.
 
 
 class _Known(NamedTuple):
@@ -34,7 +34,9 @@ class ContainerWalk:
 
 def items_without_tensors(key: int, path: object, size: int) -> int:
     known = _without_tensors.get(key)
-    return known.items if known and known.items <= size and known.path == str(path) else 0
+    if known and known.items <= size and known.path == str(path):
+        return known.items
+    return 0
 
 
 def forget_containers() -> None:

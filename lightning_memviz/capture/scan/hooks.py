@@ -1,4 +1,4 @@
-"""What the user's hooks on a module can keep: their objects, and the variables that they close over."""
+"""Lists what the user's hooks on a module can keep: their objects, and the variables that they close over."""
 
 import functools
 import types
@@ -12,7 +12,7 @@ from lightning_memviz.frames import is_frameworks_module
 
 
 def kept_by_hooks(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each with a name such as ``forward_hook`` or ``forward_hook.outputs``."""
+    """Yields each value with a name such as ``forward_hook`` or ``forward_hook.outputs``."""
     for name, hook in hooks_of(module):
         if type(hook) is functools.partial:
             if not _is_frameworks(hook.func):
@@ -33,6 +33,9 @@ def kept_by_hooks(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _is_frameworks(hook: Any) -> bool:
-    function = hook.__func__ if type(hook) is types.MethodType else hook
-    is_function = type(function) is types.FunctionType
-    return is_frameworks_module(function.__module__ if is_function else type.__getattribute__(type(hook), "__module__"))
+    function = hook
+    if type(hook) is types.MethodType:
+        function = hook.__func__
+    if type(function) is types.FunctionType:
+        return is_frameworks_module(function.__module__)
+    return is_frameworks_module(type.__getattribute__(type(hook), "__module__"))

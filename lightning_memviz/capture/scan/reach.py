@@ -18,14 +18,14 @@ _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, deque, set, frozenset)
 
 
 class IdSet:
-    """A set of ids in a tenth of the memory of Python's own."""
+    """This set holds ids in a tenth of the memory of Python's own."""
 
     def __init__(self) -> None:
         self._sorted: NDArray[np.uint64] = np.zeros(1, np.uint64)
         self._recent: set[int] = set()
 
     def lacks(self, ids: NDArray[np.uint64]) -> NDArray[np.intp]:
-        """The positions of those that are not in it."""
+        """Returns the positions of the ids that are not in the set."""
         at = np.searchsorted(self._sorted, ids, "right") - 1
         positions = np.flatnonzero(self._sorted[at] != ids)
         is_recent = np.fromiter(map(self._recent.__contains__, ids[positions].tolist()), bool, len(positions))
@@ -40,14 +40,17 @@ class IdSet:
 
 
 class Reach:
-    """Breadth first. ``objects`` has all that was reached, and ``parents`` the position of what led to each.
+    """A reach grows breadth first. ``objects`` has all that was reached, and ``parents`` where each came from.
+
+    A parent is a position in ``objects``.
 
     Args:
         is_wanted: Tells the objects that are worth keeping and following from the leaves.
     """
 
     def __init__(self, deadline: float, is_wanted: Callable[[Any], bool]) -> None:
-        self._deadline, self._is_wanted = deadline, is_wanted
+        self._deadline = deadline
+        self._is_wanted = is_wanted
         self.objects: list[Any] = []
         self.parents = array("i")
         self.ids = IdSet()
@@ -60,7 +63,8 @@ class Reach:
     def add(self, values: list[Any], parents: Iterable[int], keeps: Callable[[Any], bool] | None = None) -> range:
         """Returns the positions of those that are new."""
         fresh = self.ids.lacks(np.fromiter(map(id, values), np.uint64, len(values))).tolist()
-        parents, first = list(islice(parents, len(values))), len(self.objects)
+        parents = list(islice(parents, len(values)))
+        first = len(self.objects)
         new: dict[int, int] = {}
         for at in fresh:
             new.setdefault(id(values[at]), at)
@@ -71,29 +75,42 @@ class Reach:
         return range(first, len(self.objects))
 
     def follow(self, keeps: Callable[[Any], bool] | None = None, *, to_the_end: bool = False) -> Iterator[range]:
-        """Gives the positions of new objects, some at a time. With ``to_the_end``, through large containers too."""
+        """Yields the positions of new objects, some at a time.
+
+        With ``to_the_end``, it goes through the rest of each large container too.
+        """
         while self._next < len(self.objects) or (to_the_end and self._rests):
             if time.perf_counter() > self._deadline or len(self.objects) > MAX_OBJECTS:
                 self.is_cut_short = True
                 return
-            values, parents = self._referents() if self._next < len(self.objects) else self._more_of_a_container()
+            if self._next < len(self.objects):
+                values, parents = self._referents()
+            else:
+                values, parents = self._more_of_a_container()
             self.references += len(values)
             wanted = list(map(self._is_wanted, values))
             yield self.add(list(compress(values, wanted)), compress(parents, wanted), keeps)
 
     def forget(self) -> None:
-        """Let go of all objects. Only their ids stay."""
-        self.objects, self.parents, self._rests = [], array("i"), []
+        """Lets go of all objects. Only their ids stay."""
+        self.objects = []
+        self.parents = array("i")
+        self._rests = []
 
     def _referents(self) -> tuple[list[Any], Iterable[int]]:
         values: list[Any] = []
         counts: list[int] = []
-        first, containers, referents = self._next, self._containers, gc.get_referents
+        first = self._next
+        containers = self._containers
+        referents = gc.get_referents
         for each in self.objects[first : first + _BATCH]:
-            if (kind := id(type(each))) not in containers:
+            kind = id(type(each))
+            if kind not in containers:
                 containers[kind] = next((base for base in _CONTAINERS if issubclass(type(each), base)), None)
-            if (base := containers[kind]) and base.__len__(each) > _BATCH:
-                self._rests.append((first + len(counts), items := _newest_first(base, each)))
+            base = containers[kind]
+            if base and base.__len__(each) > _BATCH:
+                items = _newest_first(base, each)
+                self._rests.append((first + len(counts), items))
                 found = _some_of(items)
             else:
                 found = referents(each)

@@ -1,4 +1,4 @@
-"""The result of a tensor scan. It names the live storages, and counts each byte once however many tensors view it."""
+"""The result of a tensor scan names the live storages, and counts each byte once however many tensors view it."""
 
 import weakref
 from collections import defaultdict
@@ -19,11 +19,12 @@ from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.events import StorageFreed, Storages, StorageSlice
 from lightning_memviz.model.labels import COMMUNICATION, HOST, PADDING
 
-_PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
+_PLAIN = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
 
 
 class Part(NamedTuple):
-    """The elements of a flat tensor that stand for one parameter."""
+    """A part is the elements of a flat tensor that stand for one parameter."""
 
     layer: str
     name: str
@@ -47,7 +48,8 @@ class FreedStorages:
 
     def watch(self, storage: Any, device: str, address: int) -> None:
         reference = _StorageReference(storage, self._on_free)
-        reference.device, reference.address = device, address
+        reference.device = device
+        reference.address = address
         self._references.append(reference)
 
     def stop(self) -> list[StorageFreed]:
@@ -62,7 +64,7 @@ def _note_free(freed: list[StorageFreed], reference: _StorageReference) -> None:
 
 @dataclass
 class _Unclaimed:
-    """The part of a storage that no tensor has claimed yet."""
+    """This is the part of a storage that no tensor has claimed yet."""
 
     size: int
     claimed_offsets: set[int]
@@ -89,7 +91,7 @@ class ScanResult:
         padding_of: str | None = None,
         whole: bool = False,
     ) -> int:
-        """Name the bytes that a tensor views, or with ``whole`` all its storage. Returns how many had no name yet.
+        """Names the bytes that a tensor views, or with ``whole`` all its storage. Returns how many had no name yet.
 
         What is left of the storage in the end goes to its first name, or is padding of the unit ``padding_of``.
         """
@@ -109,13 +111,18 @@ class ScanResult:
         try:
             storage = tensor.untyped_storage()
             capacity = storage.nbytes()
-            address = storage.data_ptr() if capacity else 0
-            size = capacity if whole else tensor.nbytes
-            if size > capacity:  # an expanded tensor
-                size = capacity
+            address = 0
+            if capacity:
+                address = storage.data_ptr()
+            size = capacity
+            if not whole:
+                size = tensor.nbytes
+                if size > capacity:  # an expanded tensor
+                    size = capacity
         except RuntimeError as error:  # an opaque tensor, as XLA's and oneDNN's are
             raise_if_from_a_signal(error)
-            storage, address = None, -id(tensor)
+            storage = None
+            address = -id(tensor)
             size = capacity = tensor.numel() * tensor.element_size()
         if not address or not size:
             return 0
@@ -128,9 +135,11 @@ class ScanResult:
                 self._freed.watch(storage, device, address)
             return size
         # A part of a storage does not tell the shape of all of it.
-        found = None if tensor.is_nested else layout(tensor.shape, tensor.dtype)
-        if found and found.size != size:
-            found = None
+        found = None
+        if not tensor.is_nested:
+            found = layout(tensor.shape, tensor.dtype)
+            if found.size != size:
+                found = None
         if address not in storages:
             storages[address] = [StorageSlice(layer, category, name, size, unsharded, found)]
             if self._freed and storage is not None:
@@ -141,7 +150,9 @@ class ScanResult:
         rest = self._unclaimed.get((device, address))
         if rest is None or not rest.size:
             return 0
-        if rest.padding_of is not None if whole else _offset(tensor) in rest.claimed_offsets:
+        if whole and rest.padding_of is not None:
+            return 0
+        if not whole and _offset(tensor) in rest.claimed_offsets:
             return 0
         size = min(size, rest.size)
         rest.size -= size
@@ -150,19 +161,20 @@ class ScanResult:
         return size
 
     def claim_flat(self, tensor: Tensor, parts: Iterable[Part], category: int, suffix: str, unit: str) -> None:
-        """Name a flat tensor by the parameters that it stands for. The rest is the unit's padding."""
+        """Names a flat tensor by the parameters that it stands for. The rest is the unit's padding."""
         if not self.claim(tensor, unit, category, "", whole=True):
             return
         device = HOST if tensor.is_cpu else self._device_name(tensor.device)
         slices = self._storages[device][tensor.untyped_storage().data_ptr()]
-        left, width = slices.pop().size, tensor.element_size()
+        left = slices.pop().size
+        width = tensor.element_size()
         for part in parts:
-            if size := min(part.numel * width, left):
-                flat = layout((size // width,), tensor.dtype)
-                slices.append(
-                    StorageSlice(part.layer, category, part.name + suffix, size, part.full_numel * width, flat)
-                )
-                left -= size
+            size = min(part.numel * width, left)
+            if not size:
+                continue
+            flat = layout((size // width,), tensor.dtype)
+            slices.append(StorageSlice(part.layer, category, part.name + suffix, size, part.full_numel * width, flat))
+            left -= size
         if left:
             slices.append(StorageSlice(unit, COMMUNICATION, PADDING, left))
 
@@ -177,7 +189,10 @@ class ScanResult:
         return dict(self._storages)
 
     def _device_name(self, device: torch.device) -> str:
-        return self._device_names.get(device) or self._device_names.setdefault(device, str(device))
+        name = self._device_names.get(device)
+        if not name:
+            name = self._device_names[device] = str(device)
+        return name
 
 
 @lru_cache(maxsize=2**15)
@@ -186,11 +201,13 @@ def _one_slice(
 ) -> list[StorageSlice]:
     """Every scan finds the same weights and state. Made anew each time, their names would set off full collections."""
     found = layout(shape, dtype)
-    return [StorageSlice(layer, category, name, size, unsharded, found if found.size == size else None)]
+    if found.size != size:
+        return [StorageSlice(layer, category, name, size, unsharded)]
+    return [StorageSlice(layer, category, name, size, unsharded, found)]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Through any lists and tuples."""
+    """Yields the tensors in a value, through any lists and tuples."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -199,4 +216,6 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def _offset(tensor: Tensor) -> int:
-    return 0 if tensor.is_nested else int(tensor.storage_offset()) * tensor.element_size()
+    if tensor.is_nested:
+        return 0
+    return int(tensor.storage_offset()) * tensor.element_size()

@@ -1,26 +1,26 @@
 """Scans a job's tensors: its model, optimizers, batch, and whatever its objects keep."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from lightning_memviz.capture import counters, strategies
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.scan.hooks import kept_by_hooks
+from lightning_memviz.capture.scan.kept import KeptTensorVisitor, OnKept
 from lightning_memviz.capture.scan.result import FreedStorages, ScanResult
-from lightning_memviz.capture.scan.views import Views
 from lightning_memviz.capture.scan.walker import AttributePath, Walked, Walker, has_objects, node_of
 from lightning_memviz.capture.strategies.base import Shard
 from lightning_memviz.capture.torch_private.modules import hooks_of, own_buffers, own_parameters
-from lightning_memviz.capture.torch_private.tensors import is_fake, is_view, without_overrides
+from lightning_memviz.capture.torch_private.tensors import is_fake, is_plain_leaf, without_overrides
 from lightning_memviz.model.capture import KeptView, Setup
 from lightning_memviz.model.events import RESULT, Storages
-from lightning_memviz.model.labels import BUFFERS, GRADIENTS, HOST, INPUTS, OPTIMIZER, PARAMETERS, RETAINED
+from lightning_memviz.model.labels import BUFFERS, GRADIENTS, HOST, INPUTS, OPTIMIZER, PARAMETERS
 
 
 class _NamedParameter(NamedTuple):
@@ -29,13 +29,13 @@ class _NamedParameter(NamedTuple):
     name: str
 
 
-_MAX_VIEWS = 8
+_MAX_VIEWS = 8  # each is stored in the capture, so only the largest stay
 Named = dict[int, _NamedParameter]  # by id
-OnKept = Callable[[AttributePath, Tensor, int, bool], None]
+_Roots = list[tuple[AttributePath, Any]]
 
 
 class TensorScanner:
-    """Good for one batch. It holds no tensor between calls."""
+    """A scanner is good for one batch. It holds no tensor between calls."""
 
     def __init__(self, adapter: TrainingAdapter) -> None:
         self.adapter = adapter
@@ -47,15 +47,22 @@ class TensorScanner:
 
     @property
     def has_fake_parameters(self) -> bool:
-        parameters = (each for _, module in self.layers.modules for each in own_parameters(module).values())
+        """Tells whether the model has parameters, and none of them has memory."""
+        has_parameters = False
         with without_overrides():
-            kinds = (is_fake(each) for each in parameters if each is not None)
-            return next(kinds, False) and all(kinds)
+            for _, module in self.layers.modules:
+                for parameter in own_parameters(module).values():
+                    if parameter is None:
+                        continue
+                    if not is_fake(parameter):
+                        return False
+                    has_parameters = True
+        return has_parameters
 
     def everything(
         self, batch: Any = None, results: Any = None, freed: FreedStorages | None = None, on_kept: OnKept | None = None
     ) -> Storages:
-        """A complete scan.
+        """Makes a complete scan.
 
         Args:
             results: What the step has computed. None before it has begun.
@@ -88,32 +95,52 @@ class TensorScanner:
             return result.finish()
 
     def describe(self, setup: Setup) -> None:
-        adapter, optimizers = self.adapter, list(self._optimizers())
-        setup.model, setup.strategy, setup.torch_version = adapter.name, adapter.strategy_name(), str(torch.__version__)
+        adapter = self.adapter
+        setup.model = adapter.name
+        setup.strategy = adapter.strategy_name()
+        setup.torch_version = str(torch.__version__)
         setup.precision = adapter.precision()
-        if setup.device != str(adapter.device):  # the model has moved since an earlier batch
-            setup.device, setup.capacity_bytes, setup.card = str(adapter.device), None, None
+        self._describe_device(setup)
         views = {(each.layer, each.tensor): each for each in (*setup.kept_views, *self.kept_views.values())}
         setup.kept_views = sorted(views.values(), key=lambda each: -each.storage_bytes)[:_MAX_VIEWS]
-        setup.capacity_bytes = setup.capacity_bytes or counters.capacity(adapter.device)
-        setup.card = setup.card or counters.card(adapter.device)
         if setup.optimizers and not adapter.optimizers():  # a test after a fit leaves the fit's description
             return
-        setup.optimizers = [type(each).__name__ for each in optimizers]
-        setup.unfused_optimizers = [
-            type(each).__name__
-            for each in optimizers
-            if _could_be_fused(each, adapter.device) and not adapter.forbids_fused_optimizers()
-        ]
-        given = (each for each in optimizers if any(group.get("foreach") for group in each.param_groups))
-        setup.foreach_optimizers = [type(each).__name__ for each in given]
+        self._describe_optimizers(setup)
         for strategy in self.strategies:
             strategy.describe(setup)
+
+    def _describe_device(self, setup: Setup) -> None:
+        device = self.adapter.device
+        if setup.device != str(device):  # the model has moved since an earlier batch
+            setup.device = str(device)
+            setup.capacity_bytes = None
+            setup.card = None
+        setup.capacity_bytes = setup.capacity_bytes or counters.capacity(device)
+        setup.card = setup.card or counters.card(device)
+
+    def _describe_optimizers(self, setup: Setup) -> None:
+        names = []
+        unfused = []
+        with_foreach = []
+        for optimizer in self._optimizers():
+            name = type(optimizer).__name__
+            names.append(name)
+            if _could_be_fused(optimizer, self.adapter.device) and not self.adapter.forbids_fused_optimizers():
+                unfused.append(name)
+            if any(group.get("foreach") for group in optimizer.param_groups):
+                with_foreach.append(name)
+        setup.optimizers = names
+        setup.unfused_optimizers = unfused
+        setup.foreach_optimizers = with_foreach
 
     def _claim_communication(self, result: ScanResult) -> dict[int, Shard]:
         for strategy in self.strategies:
             strategy.claim_communication(result)
-        return {id(shard.parameter): shard for strategy in self.strategies for shard in strategy.shards()}
+        shards = {}
+        for strategy in self.strategies:
+            for shard in strategy.shards():
+                shards[id(shard.parameter)] = shard
+        return shards
 
     def _plain_parameters(self, shards: dict[int, Shard]) -> Named:
         found: Named = {}
@@ -132,7 +159,10 @@ class TensorScanner:
     def _optimizers(self) -> Iterator[Optimizer]:
         for optimizer in self.adapter.optimizers():
             # ZeroRedundancyOptimizer and DeepSpeed keep this rank's state in an optimizer of their own.
-            inner = vars(optimizer).get("optim" if isinstance(optimizer, Optimizer) else "optimizer")
+            if isinstance(optimizer, Optimizer):
+                inner = vars(optimizer).get("optim")
+            else:
+                inner = vars(optimizer).get("optimizer")
             if isinstance(inner, Optimizer):
                 yield inner
             elif isinstance(getattr(optimizer, "defaults", None), dict):
@@ -154,13 +184,18 @@ class TensorScanner:
             for gradient in shard.gradients:
                 _claim_shard(result, gradient, shard, GRADIENTS)
         for parameter, layer, name in plain.values():
-            if (type(parameter) is Parameter or _is_leaf(parameter)) and (grad := parameter.grad) is not None:
-                result.claim(grad, layer, GRADIENTS, name)
+            if type(parameter) is Parameter or is_plain_leaf(parameter):
+                grad = parameter.grad
+                if grad is not None:
+                    result.claim(grad, layer, GRADIENTS, name)
 
     def _claim_buffers(self, result: ScanResult, on_kept: OnKept | None) -> None:
         for layer, module in self.layers.modules:
             for name, buffer in own_buffers(module).items():
-                if buffer is not None and (size := result.claim(buffer, layer, BUFFERS, name)) and on_kept:
+                if buffer is None:
+                    continue
+                size = result.claim(buffer, layer, BUFFERS, name)
+                if size and on_kept:
                     on_kept(AttributePath(self._path_of(layer), name, module), buffer, size, False)
 
     def _claim_optimizers(self, result: ScanResult, shards: dict[int, Shard], plain: Named) -> None:
@@ -172,77 +207,81 @@ class TensorScanner:
                 _, layer, name = plain.get(id(parameter), (None, "", ""))
                 prefix = f"{name}." if name else ""
                 for key, value in state.items():
-                    for tensor in (value,) if type(value) is Tensor else _tensors_within(value):
+                    tensors = [value]
+                    if type(value) is not Tensor:
+                        tensors = _tensors_within(value)
+                    for tensor in tensors:
                         if shard:
                             _claim_shard(result, tensor, shard, OPTIMIZER, f".{key}")
                         else:
                             result.claim(tensor, layer, OPTIMIZER, f"{prefix}{key}")
 
     def _claim_kept(self, result: ScanResult, plain: Named, on_kept: OnKept | None, *, in_step: bool) -> None:
-        # Most modules have no attribute that could hold a tensor.
         modules = self.layers.modules
-        roots = [(self._path_of(layer), module) for layer, module in modules if has_objects(module)]
+        roots = self._roots_in_modules(modules) + self._roots_in_parameters(plain)
+        outside = self.adapter.roots()
+        named = {id(root.value) for root in outside}  # a hook may be a method of one of these
+        roots = [(path, value) for path, value in roots if id(value) not in named or path.layer is not None]
+        roots += [(AttributePath(None, root.name), root.value) for root in outside]
+        optimizers = [*self.adapter.optimizers(), *self._optimizers()]
+        in_optimizers = _roots_in_optimizers(optimizers)
+        optimizer_names = {path.root for path, _ in in_optimizers}
+
+        visitor = KeptTensorVisitor(result, outside, optimizer_names, on_kept, in_step=in_step)
+        walker = Walker(visitor.visit, skip=[*optimizers, *self.adapter.excluded()])
+        walker.walk(roots, (module for _, module in modules))
+        walker.walk(in_optimizers)  # they come last, as an optimizer may refer to anything
+        self.walked = walker.walked
+        self.kept_views = visitor.views.small_ones()
+
+    def _roots_in_modules(self, modules: list[tuple[str, Module]]) -> _Roots:
+        """Returns the modules themselves, their buffers that have a graph, and what their hooks keep."""
+        # Most modules have no attribute that could hold a tensor.
+        roots: _Roots = [(self._path_of(layer), module) for layer, module in modules if has_objects(module)]
         for layer, module in modules:
-            if not (buffers := own_buffers(module)) and not hooks_of(module):
+            buffers = own_buffers(module)
+            if not buffers and not hooks_of(module):
                 continue
             graphs = [(name, each) for name, each in buffers.items() if each is not None and node_of(each)]
             for name, value in (*graphs, *kept_by_hooks(module)):
                 roots.append((AttributePath(self._path_of(layer), name, module), value))
-        for parameter, layer, name in plain.values():  # such as Megatron's main_grad
-            for key, value in vars(parameter).items() if type(parameter) is Parameter else ():
-                roots.append(
-                    (AttributePath(AttributePath(self._path_of(layer), name, parameter), key, parameter), value)
-                )
-        outside = self.adapter.roots()
-        optimizers = [*self.adapter.optimizers(), *self._optimizers()]
-        # They come last, as an optimizer may refer to anything. Lookahead and EMA keep copies of the weights there.
-        of_optimizers = [
-            (AttributePath(AttributePath(None, type(optimizer).__name__), key, optimizer), value)
-            for optimizer in optimizers
-            for key, value in vars(optimizer).items()
-            if key not in ("state", "param_groups")
-        ]
-        optimizer_names = {path.root for path, _ in of_optimizers}
-        named = {id(root.value) for root in outside}  # a hook may be a method of one of these
-        roots = [(path, value) for path, value in roots if id(value) not in named or path.layer is not None]
-        roots += [(AttributePath(None, root.name), root.value) for root in outside]
-        views = Views()
-        may_borrow = {root.name for root in outside if root.framework or root.variable}
-        may_view = {root.name for root in outside if root.is_loader or root.variable}
-        variables = {root.name for root in outside if root.variable and in_step}
+        return roots
 
-        def visit(tensor: Tensor, path: AttributePath, in_graph: bool) -> None:
-            if path.root in may_borrow and _is_borrowed(tensor):
-                return
-            if path.root in variables and (in_graph or node_of(tensor) or not (path.parent or path.closed)):
-                result.claim(tensor, "", RESULT, str(path), whole=True)
-                return
-            layer, name = path.in_model()
-            size = result.claim(
-                tensor, layer, OPTIMIZER if path.root in optimizer_names else RETAINED, name, whole=True
-            )
-            if not in_graph and path.root not in may_view:
-                views.add(path, tensor, size)
-            if not in_graph and tensor.requires_grad and _is_leaf(tensor) and tensor.grad is not None:
-                size += result.claim(tensor.grad, layer, RETAINED, name, whole=True)
-            if size and on_kept:
-                on_kept(path, tensor, size, in_graph)
-
-        walker = Walker(visit, skip=[*optimizers, *self.adapter.excluded()])
-        walker.walk(roots, (module for _, module in modules))
-        walker.walk(of_optimizers)
-        self.walked, self.kept_views = walker.walked, views.small_ones()
+    def _roots_in_parameters(self, plain: Named) -> _Roots:
+        """Returns the attributes of the parameters, such as Megatron's ``main_grad``."""
+        roots = []
+        for parameter, layer, name in plain.values():
+            if type(parameter) is not Parameter:
+                continue
+            for key, value in vars(parameter).items():
+                parent = AttributePath(self._path_of(layer), name, parameter)
+                roots.append((AttributePath(parent, key, parameter), value))
+        return roots
 
     def _path_of(self, layer: str) -> AttributePath:
-        return AttributePath(None, f"{self.adapter.name}.{layer}" if layer else self.adapter.name, layer=layer)
+        name = self.adapter.name
+        if layer:
+            name = f"{name}.{layer}"
+        return AttributePath(None, name, layer=layer)
 
 
 def storages_in(values: Any) -> Storages:
-    """Of a batch and its results."""
+    """Returns the storages of a batch and its results."""
     result = ScanResult()
     with without_overrides():
         _claim_all(result, values, RESULT)
         return result.finish()
+
+
+def _roots_in_optimizers(optimizers: list[Optimizer]) -> _Roots:
+    """Returns the optimizers' other attributes. Lookahead and EMA keep copies of the weights there."""
+    roots = []
+    for optimizer in optimizers:
+        for key, value in vars(optimizer).items():
+            if key not in ("state", "param_groups"):
+                parent = AttributePath(None, type(optimizer).__name__)
+                roots.append((AttributePath(parent, key, optimizer), value))
+    return roots
 
 
 def _could_be_fused(optimizer: Optimizer, device: torch.device) -> bool:
@@ -253,15 +292,17 @@ def _could_be_fused(optimizer: Optimizer, device: torch.device) -> bool:
         return False
     if isinstance(optimizer, torch.optim.Adagrad) and device.type != HOST:
         return False
-    parameters = (parameter for group in groups for parameter in group["params"])
-    return all(
-        each.is_floating_point() and (not each.is_leaf or each.grad is None or not each.grad.is_sparse)
-        for each in parameters
-    )
+    for group in groups:
+        for parameter in group["params"]:
+            if not parameter.is_floating_point():
+                return False
+            if parameter.is_leaf and parameter.grad is not None and parameter.grad.is_sparse:
+                return False
+    return True
 
 
 def _claim_shard(result: ScanResult, tensor: Tensor, shard: Shard, category: int, suffix: str = "") -> None:
-    """Name a tensor that follows a sharded parameter: itself, its gradient, or a tensor of optimizer state."""
+    """Names a tensor that follows a sharded parameter: itself, its gradient, or a tensor of optimizer state."""
     if shard.flat:
         if shard.data is not None and tensor.shape == shard.data.shape:
             result.claim_flat(tensor, shard.parts, category, suffix, shard.unit)
@@ -269,36 +310,29 @@ def _claim_shard(result: ScanResult, tensor: Tensor, shard: Shard, category: int
             result.claim(tensor, shard.unit, category, suffix.removeprefix("."))
         return
     (part,) = shard.parts
-    unsharded = part.full_numel * tensor.element_size() if tensor.shape == shard.parameter.shape else 0
+    unsharded = 0
+    if tensor.shape == shard.parameter.shape:
+        unsharded = part.full_numel * tensor.element_size()
     result.claim(tensor, part.layer, category, part.name + suffix, unsharded=unsharded, padding_of=shard.unit)
 
 
 def _tensors_within(value: Any) -> list[Tensor]:
     """LBFGS keeps lists in its state, and Shampoo keeps dicts and objects."""
+    if type(value) in (int, float):
+        return []
     found: list[Tensor] = []
-    if type(value) not in (int, float):
-        Walker(lambda tensor, path, in_graph: found.append(tensor), graphs=False).walk(
-            [(AttributePath(None, ""), value)]
-        )
+    walker = Walker(lambda tensor, path, in_graph: found.append(tensor), graphs=False)
+    walker.walk([(AttributePath(None, ""), value)])
     return found
 
 
 def _claim_all(result: ScanResult, value: Any, category: int) -> None:
+    if value is None:
+        return
+    is_result = category == RESULT
+
     def visit(tensor: Tensor, path: AttributePath, in_graph: bool) -> None:
-        if category == RESULT or node_of(tensor) is None:
-            result.claim(tensor, "", category, "", whole=category == RESULT)
+        if is_result or node_of(tensor) is None:
+            result.claim(tensor, "", category, "", whole=is_result)
 
-    if value is not None:
-        Walker(visit, graphs=category == RESULT).walk([(AttributePath(None, ""), value)])
-
-
-def _is_leaf(tensor: Tensor) -> bool:
-    return not is_view(tensor) and tensor.is_leaf
-
-
-def _is_borrowed(tensor: Tensor) -> bool:
-    """Whether the memory is NumPy's or a file's, not torch's. A mapped dataset may be far larger than the RAM."""
-    try:
-        return not tensor.untyped_storage().resizable()
-    except RuntimeError:
-        return False
+    Walker(visit, graphs=is_result).walk([(AttributePath(None, ""), value)])

@@ -1,4 +1,4 @@
-"""The heap search: finds who holds the tensors that a tensor scan does not reach. It is slow, so it must stay rare."""
+"""The heap search finds who holds the tensors that a tensor scan does not reach. It is slow, so it must stay rare."""
 
 import dis
 import functools
@@ -27,20 +27,25 @@ from lightning_memviz.frames import (
 )
 from lightning_memviz.model.growth import Holder
 
-MAX_SECONDS = 3.0
+MAX_SECONDS = 3.0  # of one search, for which the training waits
 _CACHE = type(functools.lru_cache(abs))
-_KEEPERS: tuple[type, ...] = (itertools.cycle, type(itertools.tee(())[0]), types.TracebackType, types.GeneratorType)
-_UNUSUAL = dict(zip(map(id, _KEEPERS), ("cycle", "tee", "traceback", "generator"), strict=True))
+_TEE: type = type(itertools.tee(())[0])
+_UNUSUAL = {  # containers, by the id of their class
+    id(itertools.cycle): "cycle",
+    id(_TEE): "tee",
+    id(types.TracebackType): "traceback",
+    id(types.GeneratorType): "generator",
+}
 _MAX_NAMES = 5000  # a larger dict is data, and holds no attributes
 
 
 def deadline() -> float:
-    """For a search that begins now."""
+    """Returns the time at which a search that begins now must end."""
     return time.perf_counter() + MAX_SECONDS
 
 
 class Search:
-    """Goes through all that can be reached. It begins with the user's variables, and comes to the libraries' last.
+    """A search goes through all that can be reached. It begins with the user's variables, and ends with the libraries'.
 
     The steps give positions in ``reach.objects``, some at a time.
     """
@@ -58,7 +63,7 @@ class Search:
         yield from self.reach.follow(self._is_users)
 
     def from_large_containers(self) -> Iterator[range]:
-        """What the first step left for later. The libraries' step includes it."""
+        """Goes through what the first step left for later. The libraries' step includes it."""
         return self.reach.follow(self._is_users, to_the_end=True)
 
     def from_libraries(self) -> Iterator[range]:
@@ -68,44 +73,58 @@ class Search:
         self.is_complete = not self.reach.is_cut_short
 
     def forget(self) -> None:
-        """Let go of all objects. Only their ids stay."""
-        self._roots, self._library_code = [], {}
+        """Lets go of all objects. Only their ids stay."""
+        self._roots = []
+        self._library_code = {}
         self.reach.forget()
 
     def holders_of(self, positions: Iterable[int]) -> Iterator[Holder]:
-        objects, parents = self.reach.objects, self.reach.parents
-        by_container: dict[int, Holder] = {}
+        by_container: dict[int, Holder] = {}  # all items of a container have one holder
         for position in positions:
-            if not (holder := by_container.get(parent := parents[position])):
-                route = [position]
-                while parents[route[-1]] != NO_PARENT:
-                    route.append(parents[route[-1]])
-                root, is_users = self._names[id(objects[route[-1]])]
-                path, is_whole = _path(root, map(objects.__getitem__, reversed(route)))
-                kinds = (_UNUSUAL.get(id(type(objects[at]))) for at in reversed(route))
-                holder = Holder(path, root, _class_name(objects[route[-1]]), is_users, next(filter(None, kinds), ""))
-                by_container.update({} if is_whole else {parent: holder})
+            parent = self.reach.parents[position]
+            if parent in by_container:
+                yield by_container[parent]
+                continue
+            route = self._route_to(position)
+            variable, is_users = self._names[id(route[0])]
+            path, names_the_object = _path(variable, route)
+            holder = Holder(path, variable, _class_name(route[0]), is_users, _first_unusual_container(route))
+            if not names_the_object:
+                by_container[parent] = holder
             yield holder
+
+    def _route_to(self, position: int) -> list[Any]:
+        """Returns the objects on the way from a root to the one at that position."""
+        route = []
+        while position != NO_PARENT:
+            route.append(self.reach.objects[position])
+            position = self.reach.parents[position]
+        route.reverse()
+        return route
 
     def _add(self, roots: list[tuple[str, Any]], keeps: Callable[[Any], bool] | None = None) -> range:
         names = {id(value): name for name, value in reversed(roots)}
         added = self.reach.add([value for _, value in roots], itertools.repeat(NO_PARENT), keeps)
-        self._names.update((key := id(self.reach.objects[at]), (names[key], keeps is not None)) for at in added)
+        is_users = keeps is not None
+        for at in added:
+            key = id(self.reach.objects[at])
+            self._names[key] = names[key], is_users
         return added
 
     def _is_users(self, value: Any) -> bool:
         """The libraries' code is put aside for the second step."""
-        if is_libraries := callable(value) and (id(value) in self._library_code or _is_library_code(value)):
+        if not callable(value):
+            return True
+        if id(value) in self._library_code or _is_library_code(value):
             self._library_code[id(value)] = value
-        return not is_libraries
+            return False
+        return True
 
 
 def variables_in_use() -> set[str]:
-    """The globals and enclosing variables that the user's functions refer to, but for the calls that are running."""
+    """Returns the globals and enclosing variables that the user's functions refer to, but for those that run now."""
     frames = running_frames()
-    scopes = {
-        id(f.f_globals): f.f_globals for f in frames if not (is_installed(f.f_code.co_filename) or is_frameworks(f))
-    }
+    scopes = {id(frame.f_globals): frame.f_globals for frame in frames if _is_users_frame(frame)}
     codes = {each.__code__ for each in gc.get_referrers(*scopes.values()) if type(each) is types.FunctionType}
     names: set[str] = set()
     for code in codes - {frame.f_code for frame in frames}:
@@ -115,11 +134,15 @@ def variables_in_use() -> set[str]:
 
 
 def owner_names(tensors: list[Any], garbage: dict[int, Any]) -> list[str]:
-    """For each tensor, the nearest object of the user's that holds it."""
-    owner = {key: name for key, each in garbage.items() if (name := _as_the_user_knows(each))}
-    pending = deque(map(garbage.__getitem__, owner))
+    """Returns the name of the nearest object of the user's that holds each tensor."""
+    owner = {}  # by id
+    for key, each in garbage.items():
+        if name := _as_the_user_knows(each):
+            owner[key] = name
+    pending = deque(garbage[key] for key in owner)
     while pending:
-        for child in gc.get_referents(parent := pending.popleft()):
+        parent = pending.popleft()
+        for child in gc.get_referents(parent):
             if id(child) in garbage and id(child) not in owner:
                 owner[id(child)] = owner[id(parent)]
                 pending.append(child)
@@ -127,26 +150,46 @@ def owner_names(tensors: list[Any], garbage: dict[int, Any]) -> list[str]:
 
 
 def context_name(context: Any) -> str | None:
-    """If it is the ``ctx`` of a user's autograd function: such as `Squash.ctx.result`, by its largest tensor."""
+    """Names the ``ctx`` of a user's autograd function by its largest tensor, as in `Squash.ctx.result`.
+
+    Returns None for any other object.
+    """
     function = function_of(type(context))
     if not function or is_frameworks_module(function.__module__):
         return None
     kept = {name: each.numel() for name, each in attributes_of(context).items() if issubclass(type(each), Tensor)}
-    return ".".join([function.__name__, "ctx", *sorted(kept, key=kept.__getitem__)[-1:]])
+    if not kept:
+        return f"{function.__name__}.ctx"
+    largest = sorted(kept, key=lambda name: kept[name])[-1]
+    return f"{function.__name__}.ctx.{largest}"
 
 
 def _as_the_user_knows(value: Any) -> str | None:
     kind = type(value)
     if kind is types.FrameType:
-        return f"the variables of {value.f_code.co_name}" if is_model_code(value) else None
+        if is_model_code(value):
+            return f"the variables of {value.f_code.co_name}"
+        return None
     if kind is types.FunctionType:
-        return None if _is_library_code(value) else f"the closure {value.__name__}"
-    return context_name(value) if is_frameworks_module(_module_of(value), or_standard=True) else _class_name(value)
+        if _is_library_code(value):
+            return None
+        return f"the closure {value.__name__}"
+    if is_frameworks_module(_module_of(value), or_standard=True):
+        return context_name(value)
+    return _class_name(value)
+
+
+def _first_unusual_container(route: list[Any]) -> str:
+    for each in route:
+        if id(type(each)) in _UNUSUAL:
+            return _UNUSUAL[id(type(each))]
+    return ""
 
 
 def _path(root: str, route: Iterable[Any]) -> tuple[str, bool]:
-    """Also whether it names the last object itself."""
-    path, names = root, None
+    """Returns the path along a route, and whether it names the last object itself."""
+    path = root
+    attributes: dict[str, Any] = {}
     for parent, child in itertools.pairwise(route):
         kind = type(parent)
         if kind is _CACHE:
@@ -155,12 +198,24 @@ def _path(root: str, route: Iterable[Any]) -> tuple[str, bool]:
             return f"{path} (its closure or default arguments)", False
         if kind is types.MethodType:
             continue
-        names = names or _attributes(parent)
-        if name := next((name for name, value in names.items() if value is child and type(name) is str), None):
-            path, names = f"{path}.{name}", None
-        elif not (names and issubclass(type(child), dict) and not issubclass(kind, list | tuple | set | deque)):
-            return path, False  # otherwise the child is the dict of those attributes
+        if not attributes:
+            attributes = _attributes(parent)
+        if name := _name_among(attributes, child):
+            path = f"{path}.{name}"
+            attributes = {}
+            continue
+        # The child may be the dict of those attributes. Then the next step looks among them again.
+        is_a_collection = issubclass(kind, list | tuple | set | deque)
+        if not attributes or is_a_collection or not issubclass(type(child), dict):
+            return path, False
     return path, True
+
+
+def _name_among(attributes: dict[str, Any], wanted: Any) -> str:
+    for name, value in attributes.items():
+        if value is wanted and type(name) is str:
+            return name
+    return ""
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -169,29 +224,49 @@ def _attributes(value: Any) -> dict[str, Any]:
     if issubclass(type(value), type):
         return dict(type.__getattribute__(value, "__dict__"))
     if issubclass(type(value), nn.Module):
-        state = object.__getattribute__(value, "__dict__")
-        plain = {name: each for name, each in state.items() if not any(each is held for held in module_contents(state))}
-        return functools.reduce(lambda found, held: {**found, **held}, module_contents(state), plain)
+        return _attributes_of_module(value)
     found = attributes_of(value)
-    return found if len(found) < _MAX_NAMES else {}
+    if len(found) >= _MAX_NAMES:
+        return {}
+    return found
+
+
+def _attributes_of_module(module: nn.Module) -> dict[str, Any]:
+    """A module's parameters, buffers and children count as its attributes, in place of the dicts that hold them."""
+    state = _namespace(module)
+    contents = module_contents(state)
+    content_ids = set(map(id, contents))
+    found = {name: each for name, each in state.items() if id(each) not in content_ids}
+    for held in contents:
+        found = {**found, **held}
+    return found
 
 
 def _variables(*, users: bool) -> Iterator[tuple[str, Any]]:
-    """The globals of modules, and the variables of the calls that are running on this thread."""
+    """Yields the globals of modules, and the variables of the calls that are running on this thread."""
     for name, module in _modules().items():
-        namespace = _namespace(module)
-        file = namespace.get("__file__")
-        if (
-            name == "__main__" or (type(file) is str and not is_installed(file) and not is_frameworks_module(name))
-        ) == users:
-            prefix = "" if name == "__main__" else f"{name}."
-            yield from ((f"{prefix}{key}", value) for key, value in list(namespace.items()))
+        if _is_users_module(name, module) != users:
+            continue
+        prefix = "" if name == "__main__" else f"{name}."
+        for key, value in list(_namespace(module).items()):
+            yield f"{prefix}{key}", value
     for frame in running_frames():
-        is_users = not is_installed(frame.f_code.co_filename) and not is_frameworks(frame)
-        if is_users == users:
-            yield from variables(frame).items()
-            if is_users:  # runpy and notebooks run code whose globals belong to no module
-                yield from list(frame.f_globals.items())
+        if _is_users_frame(frame) != users:
+            continue
+        yield from variables(frame).items()
+        if users:  # runpy and notebooks run code whose globals belong to no module
+            yield from list(frame.f_globals.items())
+
+
+def _is_users_module(name: str, module: Any) -> bool:
+    if name == "__main__":
+        return True
+    file = _namespace(module).get("__file__")
+    return type(file) is str and not is_installed(file) and not is_frameworks_module(name)
+
+
+def _is_users_frame(frame: types.FrameType) -> bool:
+    return not is_installed(frame.f_code.co_filename) and not is_frameworks(frame)
 
 
 def _modules() -> dict[str, Any]:
@@ -211,14 +286,18 @@ def _is_library_code(value: Any) -> bool:
     if not issubclass(kind, type):
         return False
     module = sys.modules.get(str(type.__getattribute__(value, "__module__")))
-    file = _namespace(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
-    return module is not sys.modules.get("__main__") and (type(file) is not str or is_installed(file))
+    if module is sys.modules.get("__main__"):
+        return False
+    if not issubclass(type(module), types.ModuleType):
+        return True
+    file = _namespace(module).get("__file__")
+    return type(file) is not str or is_installed(file)
 
 
 def _name_of_code(value: Any) -> str:
-    return str(
-        value.__qualname__ if type(value) is types.FunctionType else type.__getattribute__(value, "__qualname__")
-    )
+    if type(value) is types.FunctionType:
+        return str(value.__qualname__)
+    return str(type.__getattribute__(value, "__qualname__"))
 
 
 def _module_of(value: Any) -> Any:

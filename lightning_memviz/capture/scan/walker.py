@@ -21,13 +21,14 @@ from lightning_memviz.capture.torch_private.modules import MODULE_INTERNALS, WRA
 from lightning_memviz.guard import raise_if_from_a_signal
 from lightning_memviz.model.quoting import mask_tokens
 
-MAX_SECONDS = 0.25
-_MIN_STEPS = 5000
-_MAX_DEPTH = 24
+MAX_SECONDS = 0.25  # of one scan, for which the training waits
+_MIN_STEPS = 5000  # are always taken, since a pause of the garbage collector must not cut a small scan short
+_STEPS_A_LOOK = 16  # at the clock, which is too slow to read at each step
+_MAX_DEPTH = 24  # the walk is recursive, and a chain of objects may be of any length
 _MAX_NAMED_KEYS = 32  # a larger dict has one path, like a list
-_LARGE = 1000
-_PROBE = 16
-_STEPS_A_TURN = 4000
+_LARGE = 1000  # a container with more items may be a data set, so its ends are tried first
+_PROBE = 16  # the items that are tried at each end
+_STEPS_A_TURN = 4000  # then a container waits, so that the others get some of the time
 _CHEAP_STEPS = 20_000  # a scan this short is repeated in full, since an old item may be given a tensor
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
 _SEQUENCES = (list, tuple, deque, set, frozenset)
@@ -44,7 +45,7 @@ _endless_graphs: set[str] = set()
 
 
 class AttributePath:
-    """Where something was found. All that lies below a list's items shares the list's path."""
+    """A path tells where something was found. All that lies below a list's items shares the list's path."""
 
     __slots__ = ("bounded", "closed", "key", "layer", "owner", "parent", "root")
 
@@ -53,9 +54,12 @@ class AttributePath:
         self.key = key  # an attribute of `owner`, or without one a dict's key or a root's name
         self.owner = owner
         self.layer = layer  # set on modules of the model
-        self.root: str = parent.root if parent else key
-        self.closed = False
-        self.bounded: bool = parent.bounded if parent else False  # inside a deque with a maximum length
+        self.root: str = key
+        self.closed = False  # it is a container's, and all that lies below shares it
+        self.bounded: bool = False  # inside a deque with a maximum length
+        if parent:
+            self.root = parent.root
+            self.bounded = parent.bounded
 
     def lineage(self) -> Iterator["AttributePath"]:
         path: AttributePath | None = self
@@ -67,17 +71,23 @@ class AttributePath:
         return self._text(whole=True)
 
     def in_model(self) -> tuple[str, str]:
-        """The layer that holds this path, and the rest of the path."""
-        layer = next((path.layer for path in self.lineage() if path.layer is not None), "")
-        return layer, self._text(whole=False)
+        """Returns the layer that holds this path, and the rest of the path."""
+        rest = self._text(whole=False)
+        for path in self.lineage():
+            if path.layer is not None:
+                return path.layer, rest
+        return "", rest
 
     def _text(self, *, whole: bool) -> str:
         steps = []
         for path in self.lineage():
             if path.layer is not None and not whole:
                 break
-            is_key = path.parent is not None and path.owner is None
-            steps.append(f"[{json.dumps(mask_tokens(path.key), ensure_ascii=False)}]" if is_key else f".{path.key}")
+            if path.parent is not None and path.owner is None:  # a dict's key
+                quoted = json.dumps(mask_tokens(path.key), ensure_ascii=False)
+                steps.append(f"[{quoted}]")
+            else:
+                steps.append(f".{path.key}")
         return "".join(reversed(steps)).removeprefix(".")
 
 
@@ -103,7 +113,8 @@ class Walker:
         self._graphs = graphs
         self._seen: dict[int, Any] = {id(each): each for each in skip}  # held, so that no id is reused
         self._deadline = time.perf_counter() + MAX_SECONDS
-        self._steps = self._found = 0
+        self._steps = 0
+        self._found = 0  # tensors
         self._classes: dict[int, Any] = {}  # by id
         self._paused: deque[ContainerWalk] = deque()
         self.walked = Walked()
@@ -137,7 +148,8 @@ class Walker:
         return True
 
     def _take_turn(self, walk: ContainerWalk) -> None:
-        found, last_step = self._found, self._steps + _STEPS_A_TURN
+        found = self._found
+        last_step = self._steps + _STEPS_A_TURN
         for item in walk.items:
             self._tick()
             paused = len(self._paused)
@@ -145,7 +157,8 @@ class Walker:
             if type(item) not in _ATOMS:
                 self._follow(item, walk.path, walk.depth)
             is_empty = self._found == found and len(self._paused) == paused and not is_known
-            walk.empty_items += walk.empty_items == walk.position and is_empty
+            if is_empty and walk.empty_items == walk.position:
+                walk.empty_items += 1
             walk.position += 1
             if self._steps > last_step:
                 self._paused.append(walk)
@@ -153,8 +166,7 @@ class Walker:
 
     def _tick(self) -> None:
         self._steps += 1
-        # A pause of the garbage collector must not cut a small scan short.
-        if self._steps > _MIN_STEPS and not self._steps % 16 and time.perf_counter() > self._deadline:
+        if self._steps > _MIN_STEPS and self._steps % _STEPS_A_LOOK == 0 and time.perf_counter() > self._deadline:
             raise _OutOfTime
 
     def _follow(self, value: Any, path: AttributePath, depth: int) -> None:
@@ -184,22 +196,28 @@ class Walker:
         elif base in _SEQUENCES and base.__len__(value):
             bounded = base is deque and deque.maxlen.__get__(value) is not None
             self._collection(id(value), base.__len__(value), _iterator_of(base, value), path, depth, bounded=bounded)
-        if dict_slot is not None and issubclass(type(state := _read(dict_slot, value)), dict):
-            self._attributes(value, state, path, depth, is_module=base is nn.Module)
+        if dict_slot is not None:
+            state = _read(dict_slot, value)
+            if issubclass(type(state), dict):
+                self._attributes(value, state, path, depth, is_module=base is nn.Module)
         if slots:
-            self._attributes(value, {name: _read(slot, value) for name, slot in slots}, path, depth, is_module=False)
+            in_slots = {name: _read(slot, value) for name, slot in slots}
+            self._attributes(value, in_slots, path, depth, is_module=False)
 
     def _attributes(
         self, owner: Any, state: dict[str, Any], path: AttributePath, depth: int, *, is_module: bool
     ) -> None:
-        internal = MODULE_INTERNALS if is_module else ()
         for name, value in list(dict.items(state)):
             kind = type(value)
             if kind in _ATOMS or (kind in _CONTAINERS and not value) or id(value) in self._seen:
                 continue
-            if type(name) is str and name not in internal and not name.startswith(WRAPPER_STATE):
-                self._tick()
-                self._follow(value, path if path.closed else AttributePath(path, name, owner), depth)
+            if type(name) is not str or (is_module and name in MODULE_INTERNALS) or name.startswith(WRAPPER_STATE):
+                continue
+            self._tick()
+            if path.closed:
+                self._follow(value, path, depth)
+            else:
+                self._follow(value, AttributePath(path, name, owner), depth)
         if is_module and path.layer is None:  # a module outside the model: an EMA copy, a callback's metric
             for held in module_contents(state):
                 self._attributes(owner, held, path, depth, is_module=False)
@@ -211,9 +229,8 @@ class Walker:
                 if type(item) not in _ATOMS:
                     self._follow(item, AttributePath(path, key), depth)
         elif size:
-            self._collection(
-                id(value), size, _iterator_of(type({}.values()), dict.values(value)), path, depth, bounded=False
-            )
+            values = dict.values(value)
+            self._collection(id(value), size, _iterator_of(type(values), values), path, depth, bounded=False)
 
     def _collection(
         self,
@@ -225,7 +242,8 @@ class Walker:
         *,
         bounded: bool,
     ) -> None:
-        if not (is_nested := path.closed):
+        is_nested = path.closed
+        if not is_nested:
             path = AttributePath(path.parent, path.key, path.owner, path.layer)
             path.closed = True
             path.bounded |= bounded
@@ -242,17 +260,17 @@ class Walker:
             return
         # The last item is always looked at, since a list that is trimmed keeps its length.
         start = min(items_without_tensors(key, path, size), size - 1)
-        self._take_turn(
-            ContainerWalk(key, size, itertools.islice(iterate(False), start, None), path, depth, start, start)
-        )
+        items = itertools.islice(iterate(False), start, None)
+        self._take_turn(ContainerWalk(key, size, items, path, depth, position=start, empty_items=start))
 
     def _graph(self, tensor: Tensor, path: AttributePath) -> None:
-        pending, visited = [node_of(tensor)], 0
+        pending = [node_of(tensor)]
         if pending[0] is None:
             return
         if _endless_graphs and str(path) in _endless_graphs:
             self.walked.long_graphs.append(path)
             return
+        visited = 0
         while pending:
             node = pending.pop()
             if node is None or id(node) in self._seen:
@@ -260,17 +278,22 @@ class Walker:
             self._tick()
             self._seen[id(node)] = node
             self.walked.nodes[path] += 1
-            if (visited := visited + 1) > MAX_VISITED_NODES // 2:
+            visited += 1
+            if visited > MAX_VISITED_NODES // 2:
                 self.walked.long_graphs.append(path)
-                _endless_graphs.update(filter(None, [str(path)]))
+                if name := str(path):
+                    _endless_graphs.add(name)
                 return
             saved = saved_by(node)
             if saved and all(each is None for each in saved):
                 continue  # backward has been through here, and so through all that lies behind
             for each in saved:
-                for inner in each if type(each) is tuple else (each,):
-                    if issubclass(type(inner), Tensor):
-                        self._visit(inner, path, True)
+                if type(each) is tuple:
+                    for inner in each:
+                        if issubclass(type(inner), Tensor):
+                            self._visit(inner, path, True)
+                elif issubclass(type(each), Tensor):
+                    self._visit(each, path, True)
             pending.extend(following for following, _ in node.next_functions)
 
 
@@ -280,13 +303,18 @@ def forget_earlier_runs() -> None:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """What an object stores in its ``__dict__`` and slots. It is empty for code, and for a module of a model."""
+    """Returns what an object stores in its ``__dict__`` and slots. It is empty for code, and for a model's module."""
     base, dict_slot, slots = _shape_of(type(value))
     if base is nn.Module:
         return {}
-    state = None if dict_slot is None else _read(dict_slot, value)
-    stored: dict[str, Any] = state if type(state) is dict else {}
-    return {**stored, **{name: _read(slot, value) for name, slot in slots}}
+    found: dict[str, Any] = {}
+    if dict_slot is not None:
+        state = _read(dict_slot, value)
+        if type(state) is dict:
+            found.update(state)
+    for name, slot in slots:
+        found[name] = _read(slot, value)
+    return found
 
 
 def _read(slot: Any, value: Any) -> Any:
@@ -298,7 +326,8 @@ def _read(slot: Any, value: Any) -> Any:
 
 def has_objects(module: nn.Module) -> bool:
     state = vars(module)
-    return not _ATOMS.issuperset(map(type, map(state.get, state.keys() - MODULE_INTERNALS)))
+    own_values = map(state.get, state.keys() - MODULE_INTERNALS)
+    return not _ATOMS.issuperset(map(type, own_values))
 
 
 def node_of(tensor: Tensor) -> Any:
@@ -321,19 +350,23 @@ def _iterator_of(base: Any, value: Any) -> Callable[[bool], Iterator[Any]]:
 
 
 def _shape_of(kind: type) -> tuple[Any, Any, list[tuple[str, Any]]]:
-    """The built-in kind of a class, and the interpreter's own descriptors for its ``__dict__`` and slots."""
+    """Returns the built-in kind of a class, and the interpreter's own descriptors for its ``__dict__`` and slots."""
     base, places = _descriptor_places(kind)
     slots = {}
     for name, index in places:
-        for ancestor in type.__getattribute__(kind, "__mro__")[index : index + 1]:
-            if type(slot := type.__getattribute__(ancestor, "__dict__").get(name)) in _NATIVE:
-                slots[name] = slot
-    return base, slots.pop("__dict__", None), list(slots.items())
+        ancestors = type.__getattribute__(kind, "__mro__")
+        if index >= len(ancestors):  # its bases have changed
+            continue
+        slot = type.__getattribute__(ancestors[index], "__dict__").get(name)
+        if type(slot) in _NATIVE:
+            slots[name] = slot
+    dict_slot = slots.pop("__dict__", None)
+    return base, dict_slot, list(slots.items())
 
 
 @cache_by_class
 def _descriptor_places(kind: type) -> tuple[Any, list[tuple[str, int]]]:
-    """Each descriptor as its name and its class's index in the MRO. The descriptor itself would hold that class."""
+    """Returns each descriptor as its name and its class's index in the MRO. The descriptor would hold that class."""
     module = type.__getattribute__(kind, "__module__")
     if issubclass(kind, _CODE) or (type(module) is str and f"{module}.".startswith(_EXCLUDED_PACKAGES)):
         return None, []
@@ -343,7 +376,9 @@ def _descriptor_places(kind: type) -> tuple[Any, list[tuple[str, int]]]:
         members = type.__getattribute__(ancestor, "__dict__")
         if type(members.get("__dict__")) in _NATIVE:
             places.setdefault("__dict__", index)
-        for name, slot in members.items() if "__slots__" in members else ():
+        if "__slots__" not in members:
+            continue
+        for name, slot in members.items():
             if type(slot) is types.MemberDescriptorType:
                 places.setdefault(name, index)
     return base, list(places.items())

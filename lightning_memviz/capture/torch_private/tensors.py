@@ -56,6 +56,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_plain_leaf(tensor: Tensor) -> bool:
+    """Tells whether a tensor is a leaf of autograd, and no view."""
+    return tensor._base is None and tensor.is_leaf
+
+
 def version_of(tensor: Tensor) -> int:
     """Rises with each change in place."""
     return tensor._version
