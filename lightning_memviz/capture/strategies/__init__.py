@@ -1,4 +1,4 @@
-"""The ways of distributing a model. They are told apart by the model itself, whoever wrapped it."""
+"""A strategy is a way of distributing a model. We tell them apart by the model itself, whoever wrapped it."""
 
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.strategies.base import Strategy
@@ -15,5 +15,6 @@ LIGHTNING_STRATEGIES = frozenset(strategy.lightning_name for strategy in STRATEG
 
 
 def detect(layers: Layers) -> list[Strategy]:
-    """All that apply, as they can be combined."""
-    return [strategy for kind in STRATEGIES if (strategy := kind(layers)).applies]
+    """Returns all strategies that apply, as they can be combined."""
+    candidates = (kind(layers) for kind in STRATEGIES)
+    return [strategy for strategy in candidates if strategy.applies]

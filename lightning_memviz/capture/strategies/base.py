@@ -1,4 +1,4 @@
-"""The interface of a strategy. An instance serves one batch, and every method but ``applies`` is optional."""
+"""Defines the interface of a strategy. An instance serves one batch, and every method but ``applies`` is optional."""
 
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
@@ -14,7 +14,7 @@ from lightning_memviz.replay.draft import Draft
 
 
 class Shard(NamedTuple):
-    """A parameter that a strategy manages, as this rank holds it."""
+    """A shard is a parameter that a strategy manages, as this rank holds it."""
 
     parameter: Tensor  # the object that an optimizer knows
     data: Tensor | None  # None where it is a view of another shard
@@ -35,18 +35,18 @@ class Strategy:
         raise NotImplementedError
 
     def describe(self, setup: Setup) -> None:
-        """Add what the findings need to know."""
+        """Adds what the findings need to know."""
 
     # ---- In a tensor scan
 
     def claim_communication(self, result: ScanResult) -> None:
-        """Name what the strategy holds for its own use. This comes before all other names."""
+        """Names what the strategy holds for its own use. This comes before all other names."""
 
     def claim_parameters(self, result: ScanResult) -> None:
-        """Name those that no ``Shard`` can describe."""
+        """Names the parameters that no ``Shard`` can describe."""
 
     def claim_gradients(self, result: ScanResult) -> None:
-        """The same for gradients."""
+        """Names the gradients that no ``Shard`` can describe."""
 
     def shards(self) -> Iterator[Shard]:
         return iter(())
@@ -54,11 +54,11 @@ class Strategy:
     # ---- In a traced batch
 
     def before_batch(self, calls: CallTracer) -> None:
-        """Note what the replay will need, and follow the functions whose allocations are communication."""
+        """Notes what the replay will need, and follows the functions whose allocations are communication."""
 
     def repair(self, draft: Draft) -> None:
-        """Add or end the blocks that the events do not show. An override must end with a call of this."""
+        """Adds or ends the blocks that the events do not show. An override must end with a call of this."""
         gloo.end_lost_buffers(draft)
 
     def classify(self, draft: Draft) -> None:
-        """Correct the layers and categories that the blocks got from their lifetimes."""
+        """Corrects the layers and categories that the blocks got from their lifetimes."""

@@ -1,4 +1,4 @@
-"""DistributedDataParallel: a second copy of the gradients, in buckets. They live in C++, where no scan sees them."""
+"""DistributedDataParallel keeps a second copy of the gradients in buckets. They are in C++, where no scan sees them."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,9 +18,14 @@ from lightning_memviz.model.capture import Setup
 from lightning_memviz.model.labels import BUCKETS, COMMUNICATION
 from lightning_memviz.replay.draft import Draft, DraftBlocks
 
+_MAX_DISTANCE = 2  # in blocks, between two buckets that count as allocated in a row
+
 
 class _Buckets(NamedTuple):
-    """As DDP describes them at the start of the batch. It rebuilds them once, usually in the second batch."""
+    """These are the buckets as DDP describes them at the start of the batch.
+
+    DDP rebuilds them once, usually in the second batch.
+    """
 
     device: str
     total: int
@@ -52,7 +57,8 @@ class DDP(Strategy):
     @override
     def claim_communication(self, result: ScanResult) -> None:
         for ddp in self._wrappers:
-            if (usage := ddp_usage_map(ddp)) is not None:
+            usage = ddp_usage_map(ddp)
+            if usage is not None:
                 result.claim(usage, "", COMMUNICATION, "used_parameters")
             if ddp.gradient_as_bucket_view:
                 for parameter in ddp.parameters():
@@ -61,14 +67,19 @@ class DDP(Strategy):
 
     @override
     def before_batch(self, calls: CallTracer) -> None:
-        layouts = list(map(ddp_bucket_sizes, self._wrappers))
-        first_sizes = [size for first, _ in layouts for size in first]
+        wrappers = self._wrappers
+        first_sizes: list[int] = []
+        rebuilt_sizes: list[int] = []
+        for ddp in wrappers:
+            first, rebuilt = ddp_bucket_sizes(ddp)
+            first_sizes += first
+            rebuilt_sizes += rebuilt
         self._buckets = _Buckets(
-            device=str(self._wrappers[0].device),
-            total=sum(first_sizes) - sum(map(_sparse_bytes, self._wrappers)),
+            device=str(wrappers[0].device),
+            total=sum(first_sizes) - sum(map(_sparse_bytes, wrappers)),
             first_sizes=first_sizes,
-            rebuilt_sizes=[size for _, rebuilt in layouts for size in rebuilt],
-            may_be_rebuilt=any(map(ddp_may_rebuild, self._wrappers)),
+            rebuilt_sizes=rebuilt_sizes,
+            may_be_rebuilt=any(map(ddp_may_rebuild, wrappers)),
         )
 
     @override
@@ -85,17 +96,24 @@ def _sparse_bytes(ddp: nn.Module) -> int:
 
 
 def _add_buckets(draft: Draft, buckets: _Buckets) -> None:
+    blocks = draft.blocks
     # With `gradient_as_bucket_view`, a scan does find the buckets, through the gradients.
-    scanned, blocks = _named_buckets(draft), draft.blocks
-    missing = buckets.total - int(blocks.requested[scanned[blocks.allocated_at[scanned] == 0]].sum())
+    scanned = _named_buckets(draft)
+    scanned_at_start = scanned[blocks.allocated_at[scanned] == 0]
+    missing = buckets.total - int(blocks.requested[scanned_at_start].sum())
     if missing <= 0:
         return
-    rebuilt = _find_rebuilt(draft, buckets.total) if buckets.may_be_rebuilt else []
+    rebuilt = []
+    if buckets.may_be_rebuilt:
+        rebuilt = _find_rebuilt(draft, buckets.total)
     if draft.is_exact:
         at_start = _find_among_unnamed(draft, buckets, missing)
     else:  # one block stands for them all, also for those that a later scan finds
-        blocks.size[scanned[blocks.from_scan[scanned] & (blocks.allocated_at[scanned] > 0)]] = 0
-        freed_at = int(blocks.allocated_at[rebuilt[0]]) if rebuilt else draft.event_count
+        scanned_later = scanned[blocks.from_scan[scanned] & (blocks.allocated_at[scanned] > 0)]
+        blocks.size[scanned_later] = 0
+        freed_at = draft.event_count
+        if rebuilt:
+            freed_at = int(blocks.allocated_at[rebuilt[0]])
         draft.blocks = blocks.followed_by(DraftBlocks.of(size=[missing], freed_at=[freed_at], from_scan=[True]))
         at_start = [len(blocks.size)]
     for block in at_start + rebuilt:
@@ -103,9 +121,10 @@ def _add_buckets(draft: Draft, buckets: _Buckets) -> None:
 
 
 def _named_buckets(draft: Draft) -> Ints:
-    found = [
-        at for at, (first, *_) in draft.names.items() if first.category == COMMUNICATION and first.tensor == BUCKETS
-    ]
+    found = []
+    for block, slices in draft.names.items():
+        if slices[0].category == COMMUNICATION and slices[0].tensor == BUCKETS:
+            found.append(block)
     return np.array(found, dtype=np.int64)
 
 
@@ -113,7 +132,9 @@ def _find_among_unnamed(draft: Draft, buckets: _Buckets, missing: int) -> list[i
     """Blocks with a size that DDP lists come first, and then the largest."""
     sizes = draft.blocks.requested.tolist()
     listed = {*buckets.first_sizes, *buckets.rebuilt_sizes}
-    outdated = [] if buckets.may_be_rebuilt else [*buckets.first_sizes]  # NCCL may hold on to these for a while
+    outdated = []
+    if not buckets.may_be_rebuilt:
+        outdated = [*buckets.first_sizes]  # NCCL may hold on to these for a while
     candidates = np.flatnonzero(draft.unnamed() & (draft.blocks.allocated_at == 0)).tolist()
     found = []
     for block in sorted(candidates, key=lambda block: (sizes[block] in listed, sizes[block]), reverse=True):
@@ -128,17 +149,19 @@ def _find_among_unnamed(draft: Draft, buckets: _Buckets, missing: int) -> list[i
 
 def _find_rebuilt(draft: Draft, total: int) -> list[int]:
     """New buckets are allocated in a row, have no owner, outlive the batch, and add up to the size of the old."""
-    blocks, sizes = draft.blocks, draft.blocks.requested.tolist()
+    blocks = draft.blocks
+    sizes = blocks.requested.tolist()
     ownerless = draft.unnamed()
     ownerless[_named_buckets(draft)] = True
     candidates = np.flatnonzero(ownerless & draft.outlives_batch() & ~blocks.from_scan & ~blocks.is_result).tolist()
-    first = size = 0
+    first = 0
+    size = 0  # of the candidates from `first` to `last`
     for last, block in enumerate(candidates):
         size += sizes[block]
         while size > total:
             size -= sizes[candidates[first]]
             first += 1
         row: list[int] = candidates[first : last + 1]
-        if size == total and all(later - earlier <= 2 for earlier, later in pairwise(row)):
+        if size == total and all(later - earlier <= _MAX_DISTANCE for earlier, later in pairwise(row)):
             return row
     return []

@@ -1,4 +1,4 @@
-"""DeepSpeed. ZeRO 1 shards the master weights and the optimizer's state, ZeRO 2 the gradients too, and ZeRO 3 all."""
+"""DeepSpeed's ZeRO 1 shards the master weights and the optimizer's state, ZeRO 2 the gradients too, and ZeRO 3 all."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -41,7 +41,7 @@ class DeepSpeed(Strategy):
 
     @cached_property
     def _parameters(self) -> dict[int, tuple[Tensor, Part]]:
-        """By id, each with the part of it that this rank updates."""
+        """Returns the parameters by id, each with the part of it that this rank updates."""
         found: dict[int, tuple[Tensor, Part]] = {}
         for layer, module in self.layers.modules:
             for name, each in own_parameters(module).items():
@@ -65,7 +65,8 @@ class DeepSpeed(Strategy):
             result.claim(bucket, "", COMMUNICATION, BUCKETS, whole=True)
         sizes = self._bucket_sizes()
         for parameter, part in self._parameters.values():
-            if (partition := partition_of(parameter)) is not None:
+            partition = partition_of(parameter)
+            if partition is not None:
                 # With only one rank, a gathered parameter is a view of its shard.
                 if parameter.untyped_storage().data_ptr() != partition.untyped_storage().data_ptr():
                     result.claim(parameter, part.layer, COMMUNICATION, "", padding_of="")
@@ -74,8 +75,7 @@ class DeepSpeed(Strategy):
 
     @override
     def claim_parameters(self, result: ScanResult) -> None:
-        partitions = ((parameter, partition_of(parameter)) for parameter, _ in self._parameters.values())
-        self._claim_partitions(result, ((each, part) for each, part in partitions if part is not None), PARAMETERS)
+        self._claim_partitions(result, self._parameter_partitions(), PARAMETERS)
         for parameter, part in self._parameters.values():
             result.claim(parameter, part.layer, PARAMETERS, part.name, padding_of="")
         for master in self._masters():
@@ -102,13 +102,14 @@ class DeepSpeed(Strategy):
     @override
     def repair(self, draft: Draft) -> None:
         """ZeRO 1 and 2 keep their buckets only for one backward. gloo may hide that they were freed."""
-        blocks, running = draft.blocks, draft.running
+        blocks = draft.blocks
+        running = draft.running
         may_be_bucket = draft.unnamed() & (running.activity[blocks.allocated_at] == Activity.SHARDING)
-        is_lost = (draft.left_behind() | blocks.overwritten) & (not draft.is_exact)
+        may_be_lost = draft.left_behind() | blocks.overwritten
         after_backward = np.flatnonzero(running.phase != IN_BACKWARD)  # the entry for the time after the batch is one
         for block in np.flatnonzero(may_be_bucket & np.isin(blocks.requested, self._bucket_sizes())).tolist():
             draft.name(block, COMMUNICATION, BUCKETS)
-            if is_lost[block]:
+            if may_be_lost[block] and not draft.is_exact:
                 end = after_backward[np.searchsorted(after_backward, blocks.allocated_at[block], side="right")]
                 blocks.freed_at[block] = min(blocks.freed_at[block], end)
         super().repair(draft)
@@ -117,31 +118,51 @@ class DeepSpeed(Strategy):
     def classify(self, draft: Draft) -> None:
         """A result of backward that DeepSpeed frees is a whole gradient. Only ZeRO 1 keeps those for long."""
         blocks = draft.blocks
-        made_in, freed_in = draft.running.select(blocks.allocated_at), draft.running.select(blocks.freed_at)
+        made_in = draft.running.select(blocks.allocated_at)
+        freed_in = draft.running.select(blocks.freed_at)
         is_gradient = (made_in.phase == IN_BACKWARD) & (made_in.activity == Activity.COMPUTING) & (freed_in.unit == 0)
-        is_sharded = any(zero.shards_gradients for zero in self._optimizers)
-        blocks.category[is_gradient & ~blocks.overwritten] = COMMUNICATION if is_sharded else GRADIENTS
+        category = GRADIENTS
+        if any(zero.shards_gradients for zero in self._optimizers):
+            category = COMMUNICATION
+        blocks.category[is_gradient & ~blocks.overwritten] = category
         blocks.layer = np.where(made_in.unit == NO_UNIT, blocks.layer, made_in.unit)
 
     def _bucket_sizes(self) -> list[int]:
-        return [zero.bucket_numel * dtype.itemsize for zero in self._optimizers for dtype in zero.bucket_dtypes()]
+        sizes = []
+        for zero in self._optimizers:
+            sizes += [zero.bucket_numel * dtype.itemsize for dtype in zero.bucket_dtypes()]
+        return sizes
 
     def _masters(self) -> Iterator[Shard]:
-        for group in (group for zero in self._optimizers for group in zero.groups()):
-            gradients = [] if group.master.grad is None else [group.master.grad]
-            yield Shard(group.master, group.master, gradients, self._parts_of(group.parameters), "", flat=True)
+        for zero in self._optimizers:
+            for group in zero.groups():
+                gradients = []
+                if group.master.grad is not None:
+                    gradients.append(group.master.grad)
+                yield Shard(group.master, group.master, gradients, self._parts_of(group.parameters), "", flat=True)
+
+    def _parameter_partitions(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for parameter, _ in self._parameters.values():
+            partition = partition_of(parameter)
+            if partition is not None:
+                yield parameter, partition
 
     def _claim_partitions(self, result: ScanResult, partitions: Iterable[tuple[Tensor, Tensor]], category: int) -> None:
-        """Each is a parameter with a tensor for this rank's part of it. Many lie in one storage."""
+        """Names partitions. Each is a parameter with a tensor for this rank's part of it. Many lie in one storage."""
         by_storage = defaultdict(list)
         for parameter, partition in partitions:
             by_storage[partition.untyped_storage().data_ptr()].append((parameter, partition))
         for group in by_storage.values():
-            parameters, (partition, *_) = zip(*group, strict=True)
-            result.claim_flat(partition, self._parts_of(parameters), category, "", "")
+            parameters = [parameter for parameter, _ in group]
+            _, first_partition = group[0]
+            result.claim_flat(first_partition, self._parts_of(parameters), category, "", "")
 
     def _parts_of(self, parameters: Iterable[Tensor]) -> list[Part]:
-        return [
-            self._parameters[id(each)][1] if id(each) in self._parameters else Part("", "", local_numel(each), 0)
-            for each in parameters
-        ]
+        parts = []
+        for parameter in parameters:
+            if id(parameter) in self._parameters:
+                _, part = self._parameters[id(parameter)]
+            else:  # it is not the model's
+                part = Part("", "", local_numel(parameter), 0)
+            parts.append(part)
+        return parts

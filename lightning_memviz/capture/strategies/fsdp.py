@@ -1,8 +1,7 @@
-"""What both FSDPs have: units, whose parameters are gathered together."""
+"""Both FSDPs have units, whose parameters are gathered together. This file has what they share."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import starmap
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -45,7 +44,8 @@ class FSDP(Strategy, Generic[_Unit]):
     def classify(self, draft: Draft) -> None:
         """What FSDP allocates belongs to a unit. So do the results of backward that it frees: the full gradients."""
         blocks = draft.blocks
-        made_in, freed_in = draft.running.select(blocks.allocated_at), draft.running.select(blocks.freed_at)
+        made_in = draft.running.select(blocks.allocated_at)
+        freed_in = draft.running.select(blocks.freed_at)
         freed_by_fsdp = (freed_in.activity == Activity.SHARDING) & ~blocks.overwritten
         is_gradient = (made_in.phase == IN_BACKWARD) & (made_in.activity == Activity.COMPUTING) & freed_by_fsdp
         chosen = is_gradient | (made_in.activity == Activity.SHARDING)
@@ -54,31 +54,45 @@ class FSDP(Strategy, Generic[_Unit]):
         by_free = freed_by_fsdp & (made_in.unit == NO_UNIT)
         owner = draft.running.select(np.where(by_free, blocks.freed_at, blocks.allocated_at))
         unit = np.where(owner.unit == NO_UNIT, self._unit_around_each_layer(draft)[owner.layer], owner.unit)
-        blocks.layer[chosen], blocks.category[chosen] = unit[chosen], COMMUNICATION
+        blocks.layer[chosen] = unit[chosen]
+        blocks.category[chosen] = COMMUNICATION
         self._name_roles(draft, chosen, is_gradient)
 
     def _name_roles(self, draft: Draft, chosen: Mask, is_gradient: Mask) -> None:
         """A gathered weight keeps its shape while its storage is freed. A whole gradient has its weight's shape."""
-        blocks, running = draft.blocks, draft.running
-        shapes: dict[tuple[int, int], list[Layout]] = defaultdict(list)
-        with without_overrides():
-            for name, unit in self._units():
-                for found in starmap(layout, unit.whole_shapes()):
-                    shapes[draft.layers.get(name, 0), found.size].append(found)
+        blocks = draft.blocks
+        running = draft.running
+        shapes = self._whole_layouts(draft)
         # What a call allocates while it frees whole gradients is for reducing them.
-        call = np.cumsum(np.diff([running.activity, running.unit], prepend=0).any(axis=0))
+        begins_a_call = np.diff([running.activity, running.unit], prepend=0).any(axis=0)
+        call = np.cumsum(begins_a_call)
         reduces = np.isin(call[blocks.allocated_at], call[blocks.freed_at[is_gradient]])
         turns: Counter[tuple[int, int]] = Counter()
-        sizes, at_peak = blocks.requested, blocks.alive(draft.peak_event())
+        sizes = blocks.requested
+        at_peak = blocks.alive(draft.peak_event())
         for block in np.flatnonzero(chosen & at_peak).tolist():
-            fitting = shapes.get(key := (int(blocks.layer[block]), int(sizes[block])), [])
-            if is_gradient[block]:  # backward makes them in an order of its own
-                draft.roles[block] = Origin("whole gradient", fitting[0] if len(set(fitting)) == 1 else None)
+            key = int(blocks.layer[block]), int(sizes[block])
+            fitting = shapes.get(key, [])
+            if is_gradient[block]:
+                only_layout = None
+                if len(set(fitting)) == 1:  # backward makes them in an order of its own
+                    only_layout = fitting[0]
+                draft.roles[block] = Origin("whole gradient", only_layout)
             elif fitting and not reduces[block]:
                 draft.roles[block] = Origin("gathered weight", fitting[turns[key] % len(fitting)])
                 turns[key] += 1
             else:
                 draft.roles[block] = Origin("FSDP buffer")
+
+    def _whole_layouts(self, draft: Draft) -> dict[tuple[int, int], list[Layout]]:
+        """Returns the layouts of the gathered weights, by their unit's layer and their size."""
+        layouts = defaultdict(list)
+        with without_overrides():
+            for name, unit in self._units():
+                for shape, dtype in unit.whole_shapes():
+                    whole = layout(shape, dtype)
+                    layouts[draft.layers.get(name, 0), whole.size].append(whole)
+        return layouts
 
     def _unit_around_each_layer(self, draft: Draft) -> Ints:
         units = {name for name, _ in self._units()}
@@ -90,5 +104,5 @@ class FSDP(Strategy, Generic[_Unit]):
         return np.array(around, dtype=np.int64)
 
     def _units(self) -> Iterator[tuple[str, _Unit]]:
-        """Each with its layer. They are read anew each time, as their tensors come and go."""
+        """Yields each unit with its layer. They are read anew each time, as their tensors come and go."""
         raise NotImplementedError

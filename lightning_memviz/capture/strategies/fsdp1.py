@@ -1,4 +1,4 @@
-"""FullyShardedDataParallel: each unit's parameters lie in one flat tensor, of which a rank keeps a slice."""
+"""FullyShardedDataParallel puts each unit's parameters in one flat tensor, of which a rank keeps a slice."""
 
 from collections.abc import Iterator
 from types import FrameType
@@ -37,5 +37,7 @@ class FSDP1(FSDP[FlatUnit]):
     @override
     def _units(self) -> Iterator[tuple[str, FlatUnit]]:
         for name, module in self.layers.modules:
-            if id(module) in self.layers.wrappers and (unit := fsdp1_unit(module)):
+            if id(module) not in self.layers.wrappers:
+                continue
+            if unit := fsdp1_unit(module):
                 yield name, unit

@@ -1,6 +1,7 @@
-"""``fully_shard``: each parameter is a DTensor, padded so that all ranks hold the same size."""
+"""``fully_shard`` makes each parameter a DTensor, padded so that all ranks hold the same size."""
 
 from collections.abc import Iterator
+from types import FrameType
 
 from typing_extensions import override
 
@@ -26,7 +27,9 @@ class FSDP2(FSDP[ShardedUnit]):
     def claim_communication(self, result: ScanResult) -> None:
         super().claim_communication(result)
         for _, module in self.layers.modules:
-            for tensor in tensors_in(fsdp2_buffers(module) if is_fsdp2(module) else ()):
+            if not is_fsdp2(module):
+                continue
+            for tensor in tensors_in(fsdp2_buffers(module)):
                 result.claim(tensor, "", COMMUNICATION, "", whole=True)
 
     @override
@@ -34,18 +37,23 @@ class FSDP2(FSDP[ShardedUnit]):
         for unit_name, unit in self._units():
             for module, name, parameter in unit.parameters:
                 part = Part(self.layers.name_of.get(id(module), unit_name), name, 0, parameter.numel())
-                gradients = [] if parameter.grad is None else [parameter.grad]
+                gradients = []
+                if parameter.grad is not None:
+                    gradients.append(parameter.grad)
                 yield Shard(parameter, parameter, gradients, [part], unit_name, flat=False)
 
     @override
     def before_batch(self, calls: CallTracer) -> None:
         names = {id(unit.group): name for name, unit in self._units()}
-        calls.follow_as_span(
-            FSDP2_SHARDING, lambda call, time: Sharding(time, time, names.get(id(call.f_locals["self"])))
-        )
+
+        def span_for(call: FrameType, time: int) -> Sharding:
+            return Sharding(time, time, names.get(id(call.f_locals["self"])))
+
+        calls.follow_as_span(FSDP2_SHARDING, span_for)
 
     @override
     def _units(self) -> Iterator[tuple[str, ShardedUnit]]:
         for name, module in self.layers.modules:
             if is_fsdp2(module):
-                yield from ((name, unit) for unit in fsdp2_units(module))
+                for unit in fsdp2_units(module):
+                    yield name, unit

@@ -1,4 +1,4 @@
-"""What every strategy needs on the CPU, where gloo runs the collectives."""
+"""Every strategy needs this repair on the CPU, where gloo runs the collectives."""
 
 import numpy as np
 
@@ -14,12 +14,11 @@ def end_lost_buffers(draft: Draft) -> None:
     """
     if draft.is_exact:
         return
-    blocks, activity = draft.blocks, draft.running.activity
-    lost = (
-        (draft.left_behind() | blocks.overwritten)
-        & draft.unnamed()
-        & (activity[blocks.allocated_at] != Activity.COMPUTING)
-    )
+    blocks = draft.blocks
+    activity = draft.running.activity
+    has_no_free = draft.left_behind() | blocks.overwritten
+    is_communication = activity[blocks.allocated_at] != Activity.COMPUTING
+    lost = has_no_free & is_communication & draft.unnamed()
     computing = np.flatnonzero(activity == Activity.COMPUTING)  # the entry for the time after the batch is one
     ends = computing[np.searchsorted(computing, blocks.allocated_at[lost])]
     blocks.freed_at[lost] = np.minimum(blocks.freed_at[lost], ends)

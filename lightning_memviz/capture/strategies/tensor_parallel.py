@@ -1,4 +1,6 @@
-"""Tensor parallelism. A tensor scan reads DTensors by itself, and this adds the buffers of the collectives."""
+"""Adds the buffers of tensor parallelism's collectives. A tensor scan reads DTensors by itself."""
+
+from typing import Any
 
 from typing_extensions import override
 
@@ -16,12 +18,9 @@ class TensorParallel(Strategy):
     @property
     @override
     def applies(self) -> bool:
-        distributed = [
-            parameter
-            for _, module in self.layers.modules
-            for parameter in own_parameters(module).values()
-            if is_dtensor(parameter)
-        ]
+        distributed: list[Any] = []
+        for _, module in self.layers.modules:
+            distributed += filter(is_dtensor, own_parameters(module).values())
         if not distributed:
             return False
         # One dimension of the mesh may be FSDP2's. A second is either hybrid sharding or ours.
