@@ -1,4 +1,4 @@
-"""Every private torch name that we use, by topic. When a torch release breaks us, the repair is in this package."""
+"""This package has every private torch name that we use. When a torch release breaks us, the repair is here."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ C: Any = torch._C
 
 
 class Functions(NamedTuple):
-    """Python functions of torch's, by name. A name or a module that this release does not have does no harm."""
+    """This names some Python functions of torch's. A name or a module that this release does not have does no harm."""
 
     modules: tuple[str, ...]
     names: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The CUDA caching allocator."""
+"""Reads the CUDA caching allocator, and turns its history on and off."""
 
 import os
 import re
@@ -12,7 +12,10 @@ from lightning_memviz.model.units import KIB, MIB
 
 RECORD_HISTORY = Functions(("torch.cuda.memory",), ("_record_memory_history",))
 GRAPH_REPLAY = Functions(("torch.cuda.graphs",), ("replay",))
-_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE, _GFX94_WORKSPACE = 8_519_680, 32 * MIB, 128 * MIB
+# The sizes that torch gives a workspace of cuBLAS, unless the user sets another:
+_DEFAULT_WORKSPACE = 8_519_680
+_HOPPER_WORKSPACE = 32 * MIB
+_GFX94_WORKSPACE = 128 * MIB
 
 
 def history_is_on() -> bool:
@@ -34,34 +37,43 @@ def take_snapshot() -> dict[str, Any]:
 
 def current_segments() -> list[dict[str, Any]]:
     """Newer torch can leave out the history, which takes seconds to read if the user has recorded much."""
-    can_leave_out = "include_traces" in torch.cuda.memory_snapshot.__code__.co_varnames
-    found: list[dict[str, Any]] = (
-        torch.cuda.memory_snapshot(include_traces=False) if can_leave_out else torch.cuda.memory_snapshot()
-    )
+    found: list[dict[str, Any]]
+    if "include_traces" in torch.cuda.memory_snapshot.__code__.co_varnames:
+        found = torch.cuda.memory_snapshot(include_traces=False)
+    else:
+        found = torch.cuda.memory_snapshot()
     return found
 
 
 def attach_out_of_memory_observer(observer: Callable[[int, int, int, int], None]) -> None:
-    """It gets the device, the size asked for, the most that may be reserved, and the free bytes. It stays for good."""
+    """Attaches an observer for good.
+
+    It gets the device, the size asked for, the most that may be reserved, and the free bytes.
+    """
     C._cuda_attach_out_of_memory_observer(observer)
 
 
 def memory_limit(index: int) -> int:
     """Returns the most that torch may reserve on that GPU. Before 2.6 it does not tell of a memory fraction."""
-    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(index)
+    fraction = 1.0
+    if hasattr(torch.cuda, "get_per_process_memory_fraction"):
+        fraction = torch.cuda.get_per_process_memory_fraction(index)
     return int(fraction * torch.cuda.get_device_properties(index).total_memory)
 
 
 def blas_workspace_sizes(device: torch.device) -> set[int]:
-    """The sizes of the workspaces that cuBLAS and cuBLASLt keep. Older torch does not tell them."""
+    """Returns the sizes of the workspaces that cuBLAS and cuBLASLt keep. Older torch does not tell them."""
     if hasattr(C, "_cuda_getCublasWorkspaceSize"):
-        shared = os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") != "0"
-        return {C._cuda_getCublasWorkspaceSize(), *([] if shared else [C._cuda_getCublasLtWorkspaceSize()])}
+        sizes = {C._cuda_getCublasWorkspaceSize()}
+        if os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") == "0":  # otherwise the two share one
+            sizes.add(C._cuda_getCublasLtWorkspaceSize())
+        return sizes
     configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
     light = int(os.environ.get("CUBLASLT_WORKSPACE_SIZE", 1024)) * KIB
     if configured:
         return {sum(int(size) * KIB * int(count) for size, count in configured), light}
     if torch.version.hip:
         return {_HOPPER_WORKSPACE, _GFX94_WORKSPACE}
-    hopper_or_later = torch.cuda.get_device_capability(device) >= (9, 0)
-    return {_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE if hopper_or_later else _DEFAULT_WORKSPACE, light}
+    if torch.cuda.get_device_capability(device) >= (9, 0):  # Hopper or later
+        return {_DEFAULT_WORKSPACE, _HOPPER_WORKSPACE, light}
+    return {_DEFAULT_WORKSPACE, light}

@@ -1,10 +1,11 @@
-"""The autograd engine and its graphs."""
+"""Reads the autograd engine and its graphs."""
 
 import functools
 import math
 import sys
 import weakref
 from collections.abc import Callable
+from itertools import product
 from types import FrameType
 from typing import Any
 
@@ -21,42 +22,49 @@ from lightning_memviz.guard import raise_if_from_a_signal
 MAX_VISITED_NODES = 20_000
 _RESULT = "_raw_saved_result"
 # A slot has the name of the operator's argument or result. These are the usual names of arguments.
-_ARGUMENTS = frozenset(
-    f"_raw_saved_{name}"
-    for names in (
-        ("self", "other", "input", "weight", "bias", "mat1", "mat2", "batch1", "batch2", "tensor1", "tensor2"),
-        ("query", "key", "value", "attn_bias", "attn_mask", "mask", "condition", "target", "index", "exponent"),
-    )
-    for name in names
+_ARGUMENT_NAMES = frozenset(
+    {"self", "other", "input", "weight", "bias", "mat1", "mat2", "batch1", "batch2", "tensor1", "tensor2"}
+    | {"query", "key", "value", "attn_bias", "attn_mask", "mask", "condition", "target", "index", "exponent"}
 )
+_ARGUMENTS = frozenset(f"_raw_saved_{name}" for name in _ARGUMENT_NAMES)
 
 RUN_BACKWARD = Functions(("torch.autograd.graph",), ("_engine_run_backward",))
 
 
 def backward_roots(call: FrameType) -> list[Any]:
-    """The nodes at which a call of ``RUN_BACKWARD`` starts."""
+    """Returns the nodes at which a call of ``RUN_BACKWARD`` starts."""
+    nodes = []
     with without_overrides():
-        return [root.grad_fn if isinstance(root, Tensor) else root.node for root in call.f_locals["t_outputs"]]
+        for root in call.f_locals["t_outputs"]:
+            if isinstance(root, Tensor):
+                nodes.append(root.grad_fn)
+            else:  # a GradientEdge
+                nodes.append(root.node)
+    return nodes
 
 
 def backward_creates_graph(call: FrameType) -> bool:
     arguments = call.f_locals
-    return bool(arguments["args"][2] if len(arguments["args"]) > 2 else arguments["kwargs"].get("create_graph"))
+    if len(arguments["args"]) > 2:
+        return bool(arguments["args"][2])
+    return bool(arguments["kwargs"].get("create_graph"))
 
 
 def backward_fills_gradients(call: FrameType) -> bool:
-    """False for ``torch.autograd.grad``, which returns them."""
+    """Returns False for ``torch.autograd.grad``, which hands the gradients to its caller."""
     return bool(call.f_locals["kwargs"].get("accumulate_grad", True))
 
 
 def function_of(kind: type) -> type | None:
-    """The autograd function whose ``ctx`` has that class."""
+    """Returns the autograd function whose ``ctx`` has that class."""
+    if not issubclass(kind, C._FunctionBase):
+        return None
     found: type | None = type.__getattribute__(kind, "__dict__").get("_forward_cls")
-    return found if issubclass(kind, C._FunctionBase) else None
+    return found
 
 
 def rows_looked_up(node: Any) -> int | None:
-    """If it is the node of an embedding whose gradient is dense."""
+    """Returns how many rows an embedding with a dense gradient has looked up, or None for any other node."""
     if type(node).__name__ != "EmbeddingBackward0" or node._saved_sparse:
         return None
     return math.prod(results_of(node)[0].shape[:-1])
@@ -68,17 +76,19 @@ def compiles_backward() -> bool:
 
 OPTIMIZER_STEP = Functions(("torch.optim.optimizer",), ("wrapper",))  # around the step of every optimizer
 # These call no layer and run a lot of Python: an update's arithmetic, and DTensor's choice of shards.
-WITHOUT_LAYERS = {"propagate_op_sharding_non_cached"} | {
-    f"{kind}_{name}"
-    for kind in ("_single_tensor", "_multi_tensor", "_fused")
-    for name in ("adam", "adamw", "sgd", "adagrad", "adafactor", "rmsprop", "radam", "nadam", "adamax", "adadelta")
-}
+_UPDATES = product(
+    ("_single_tensor", "_multi_tensor", "_fused"),
+    ("adam", "adamw", "sgd", "adagrad", "adafactor", "rmsprop", "radam", "nadam", "adamax", "adadelta"),
+)
+WITHOUT_LAYERS = {f"{kind}_{name}" for kind, name in _UPDATES} | {"propagate_op_sharding_non_cached"}
 
 
 def optimizer_arguments(call: FrameType) -> tuple[Any, Any]:
-    """The optimizer and the closure, or None for each, in a call of ``OPTIMIZER_STEP``."""
+    """Returns the optimizer and the closure of a call of ``OPTIMIZER_STEP``. Each may be None."""
     arguments = iter(call.f_locals.get("args", ()))
-    return next(arguments, None), next(arguments, None) or call.f_locals.get("kwargs", {}).get("closure")
+    optimizer = next(arguments, None)
+    closure = next(arguments, None) or call.f_locals.get("kwargs", {}).get("closure")
+    return optimizer, closure
 
 
 def is_in_backward() -> bool:
@@ -90,7 +100,7 @@ def running_node_number() -> int:
 
 
 def sequence_probe() -> Callable[[], int]:
-    """A function that gives the number of the calling thread's next autograd node."""
+    """Returns a function that gives the number of the calling thread's next autograd node."""
     probe: Callable[[], int] = C._autograd._get_sequence_nr
     return probe
 
@@ -101,7 +111,7 @@ def sequence_nr_of(node: Any) -> int:
 
 
 def results_of(node: Any) -> list[Any]:
-    """Objects with the ``shape`` and the ``dtype`` of each result of the operator that made the node."""
+    """Returns objects with the ``shape`` and the ``dtype`` of each result of the operator that made the node."""
     return getattr(node, "_input_metadata", [])
 
 
@@ -116,7 +126,7 @@ def accumulates_gradient(node: Any) -> bool:
 
 
 def is_referred_to(node: Any) -> bool:
-    """Whether Python code has the tensor whose gradient this node accumulates."""
+    """Tells whether Python code has the tensor whose gradient this node accumulates."""
     return sys.getrefcount(node.variable) > _references_of_a_graph()
 
 
@@ -128,30 +138,40 @@ def _references_of_a_graph() -> int:
 
 
 def saved_by(node: Any) -> list[Any]:
-    """What an autograd node keeps for backward: a tensor, a hook's packed form, or None for each slot."""
+    """Returns what an autograd node keeps for backward: a tensor, a hook's packed form, or None for each slot."""
     return _saved_in(node, _saved_slots(type(node)))
 
 
 def kept_on_context(node: Any) -> list[Any]:
-    """The attributes that an autograd function has given its ``ctx``."""
-    return list(vars(node).values()) if issubclass(type(node), C._FunctionBase) else []
+    """Returns the attributes that an autograd function has given its ``ctx``."""
+    if not issubclass(type(node), C._FunctionBase):
+        return []
+    return list(vars(node).values())
 
 
 def saved_in_groups(node: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """The same, divided into the operator's arguments, its own result, and all else that it made."""
-    arguments, result, others = _grouped_slots(type(node))
-    return (
-        arguments and _saved_in(node, arguments),
-        result and _saved_in(node, result),
-        others and _saved_in(node, others),
-    )
+    """Returns what ``saved_by`` does, divided into the operator's arguments, its own result, and all else it made."""
+    argument_slots, result_slots, other_slots = _grouped_slots(type(node))
+    # This runs for every node, and most groups are empty.
+    arguments = []
+    if argument_slots:
+        arguments = _saved_in(node, argument_slots)
+    result = []
+    if result_slots:
+        result = _saved_in(node, result_slots)
+    others = []
+    if other_slots:
+        others = _saved_in(node, other_slots)
+    return arguments, result, others
 
 
 @cache_by_class
-def _grouped_slots(kind: Any) -> list[list[str]]:
+def _grouped_slots(kind: Any) -> tuple[list[str], list[str], list[str]]:
     slots = _saved_slots(kind)
-    groups = (_ARGUMENTS, {_RESULT}, set(slots) - _ARGUMENTS - {_RESULT})
-    return [[name for name in slots if name in group] for group in groups]
+    arguments = [name for name in slots if name in _ARGUMENTS]
+    result = [name for name in slots if name == _RESULT]
+    others = [name for name in slots if name not in _ARGUMENTS and name != _RESULT]
+    return arguments, result, others
 
 
 def _saved_in(node: Any, slots: list[str]) -> list[Any]:
@@ -159,11 +179,13 @@ def _saved_in(node: Any, slots: list[str]) -> list[Any]:
     for name in slots:
         try:
             raw = getattr(node, name)
-            if hasattr(C._autograd.SavedTensor, "data"):
-                saved += [slot.data for slot in raw] if type(raw) is tuple else [raw.data]
-            else:
+            if not hasattr(C._autograd.SavedTensor, "data"):
                 # Inside a trace function, Python would not call the profile function that it needs.
                 saved += sys.call_tracing(_unpack_without_hooks, (node, name))
+            elif type(raw) is tuple:
+                saved += [slot.data for slot in raw]
+            else:
+                saved.append(raw.data)
         except RuntimeError as error:  # backward has freed it
             raise_if_from_a_signal(error)
             saved.append(None)
@@ -180,7 +202,7 @@ class _HookCalled(Exception):
 
 
 def _unpack_without_hooks(node: Any, raw_name: str) -> list[Any]:
-    """Older torch shows a saved tensor only by unpacking it, which could rerun a checkpoint. Stop any such call."""
+    """Older torch shows a saved tensor only by unpacking it, which could rerun a checkpoint. So we stop any call."""
 
     def refuse(frame: Any, event: str, arg: Any) -> None:
         if event == "call":
@@ -188,7 +210,9 @@ def _unpack_without_hooks(node: Any, raw_name: str) -> list[Any]:
 
     if sys.getprofile() is not None:
         return []
-    name = "saved_tensors" if raw_name == "_raw_saved_tensors" else raw_name.removeprefix("_raw")
+    name = raw_name.removeprefix("_raw")
+    if raw_name == "_raw_saved_tensors":
+        name = "saved_tensors"
     sys.setprofile(refuse)
     try:
         value = getattr(node, name)
@@ -196,4 +220,6 @@ def _unpack_without_hooks(node: Any, raw_name: str) -> list[Any]:
         return []
     finally:
         sys.setprofile(None)
-    return list(value) if type(value) is tuple else [value]
+    if type(value) is tuple:
+        return list(value)
+    return [value]

@@ -1,4 +1,4 @@
-"""DeepSpeed's engine and its ZeRO optimizers. Only stored attributes are read, so nothing here starts a collective."""
+"""Reads DeepSpeed's engine and its ZeRO optimizers. It reads only stored attributes, and so starts no collective."""
 
 from collections.abc import Iterator
 from types import FrameType
@@ -21,7 +21,12 @@ REDUCING = Functions(
 )
 GATHERING = Functions(
     ("deepspeed.runtime.zero.parameter_offload",),
-    tuple(f"{when}_sub_module_{way}_function" for when in ("pre", "post") for way in ("forward", "backward")),
+    (
+        "pre_sub_module_forward_function",
+        "pre_sub_module_backward_function",
+        "post_sub_module_forward_function",
+        "post_sub_module_backward_function",
+    ),
 )
 # Each kind of optimizer has its own names for its groups of parameters, and for their flat master weights.
 _GROUPS = (
@@ -42,12 +47,12 @@ def is_engine(module: nn.Module) -> bool:
 
 
 def gathered_module(call: FrameType) -> Any:
-    """The module that a call of ``GATHERING`` works for."""
+    """Returns the module that a call of ``GATHERING`` works for."""
     return call.f_locals["sub_module"]
 
 
 def partition_of(parameter: Tensor) -> Tensor | None:
-    """Under ZeRO 3, this rank's part with its padding. The parameter itself is empty unless it is gathered."""
+    """Returns this rank's part under ZeRO 3, with its padding. The parameter itself is empty unless it is gathered."""
     found: Tensor | None = vars(parameter).get("ds_tensor")
     return found
 
@@ -57,18 +62,23 @@ def full_numel(parameter: Tensor) -> int:
 
 
 def local_numel(parameter: Tensor) -> int:
-    """How many of its elements this rank updates."""
+    """Returns how many of a parameter's elements this rank updates."""
     state = vars(parameter)
-    if (partition := partition_of(parameter)) is not None:
-        each, rank = vars(partition)["ds_numel"], torch.distributed.get_rank(state["ds_process_group"])
-        return int(min(max(state["ds_numel"] - rank * each, 0), each))
-    if "_hp_mapping" in state:
-        return int(state["_hp_mapping"].hp_fragment_address.numel) if state["_hp_mapping"] else 0
-    return parameter.numel()
+    partition = partition_of(parameter)
+    if partition is not None:
+        per_rank = vars(partition)["ds_numel"]
+        rank = torch.distributed.get_rank(state["ds_process_group"])
+        after_earlier_ranks = max(state["ds_numel"] - rank * per_rank, 0)
+        return int(min(after_earlier_ranks, per_rank))
+    if "_hp_mapping" not in state:
+        return parameter.numel()
+    if not state["_hp_mapping"]:  # all of it is on other ranks
+        return 0
+    return int(state["_hp_mapping"].hp_fragment_address.numel)
 
 
 class Zero:
-    """The optimizer of an engine. It has none outside training."""
+    """This reads the optimizer of an engine. An engine has none outside training."""
 
     def __init__(self, engine: nn.Module) -> None:
         self._state: dict[str, Any] = getattr(vars(engine).get("optimizer"), "__dict__", {})
@@ -89,19 +99,31 @@ class Zero:
         return list(self._state.get("ipg_buckets", ()))
 
     def buckets(self) -> list[Any]:
-        """Tensors, lists of them, or None."""
+        """Returns a tensor, a list of tensors, or None for each bucket."""
         return [bucket.buffer for bucket in self._state.get("ipg_buckets", {}).values()]
 
     def gradient_partitions(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter with what this rank keeps of its reduced gradient."""
-        by_id = self._state.get("_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition", {})
-        for parameter in (each for group in self.groups() for each in group.parameters) if by_id else ():
-            if (gradient := by_id.get(vars(parameter)["ds_id"])) is not None:
-                yield parameter, gradient
+        """Yields each parameter with what this rank keeps of its reduced gradient."""
+        yield from self._gradients_of_stage_3()
+        yield from self._gradients_of_earlier_stages()
+
+    def _gradients_of_stage_3(self) -> Iterator[tuple[Tensor, Tensor]]:
+        by_id = self._state.get("_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition")
+        if not by_id:
+            return
+        for group in self.groups():
+            for parameter in group.parameters:
+                gradient = by_id.get(vars(parameter)["ds_id"])
+                if gradient is not None:
+                    yield parameter, gradient
+
+    def _gradients_of_earlier_stages(self) -> Iterator[tuple[Tensor, Tensor]]:
         accumulated = self._state.get("all_grad_tensors", {})
         for index, parameters in enumerate(self._state.get("params_in_partition", ())):
             gradients = self._state["averaged_gradients"].get(index) or accumulated.get(index)
-            yield from zip(parameters, (each for each in gradients or () if not _is_padding(each)), strict=False)
+            if gradients:
+                without_padding = (each for each in gradients if not _is_padding(each))
+                yield from zip(parameters, without_padding, strict=False)
 
 
 def _is_padding(gradient: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The process group, DDP and DTensor."""
+"""Reads the process group, DDP and DTensor."""
 
 import re
 from typing import Any
@@ -14,10 +14,13 @@ def default_store() -> Any:
 
 
 def ddp_bucket_sizes(ddp: Any) -> tuple[list[int], list[int]]:
-    """Those of the first layout, and those of the rebuilt one once DDP has noted them. Both have the same sum."""
+    """Returns the sizes of the first buckets, and of the rebuilt ones once DDP has noted them. Their sums are equal."""
     data = ddp._get_ddp_logging_data()
-    first, rebuilt = (re.findall(r"\d+", str(data.get(key, ""))) for key in ("bucket_sizes", "rebuilt_bucket_sizes"))
-    return list(map(int, first)), list(map(int, rebuilt))
+    return _numbers(data.get("bucket_sizes", "")), _numbers(data.get("rebuilt_bucket_sizes", ""))
+
+
+def _numbers(text: object) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", str(text))]
 
 
 def ddp_may_rebuild(ddp: Any) -> bool:

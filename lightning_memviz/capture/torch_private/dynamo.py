@@ -1,4 +1,4 @@
-"""Compiled code, and keeping our own code from being compiled."""
+"""Recognizes compiled code, and keeps our own code from being compiled."""
 
 import functools
 import sys
@@ -22,7 +22,7 @@ def is_compile_wrapper(module: nn.Module) -> bool:
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
-    """By ``module.compile()``, or by Lightning from a compiled LightningModule."""
+    """Tells whether ``module.compile()`` has compiled it, or Lightning has from a compiled LightningModule."""
     state = module.__dict__
     return state.get("_compiled_call_impl") is not None or state.get("_compiler_ctx") is not None
 
@@ -40,14 +40,16 @@ def never_compiled(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it would warn of the cache
             return torch.compiler.disable(function)(*args, **kwargs)
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        if "torch._dynamo" in sys.modules:
+            return disabled()(*args, **kwargs)
+        return function(*args, **kwargs)
 
     hide_from_dynamo(call)
     return call  # type: ignore[return-value]
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """For a function that Python calls while compiled code is running. Dynamo would compile it too."""
+    """Hides a function that Python calls while compiled code is running. Dynamo would compile it too."""
     _skip(function.__code__)
 
 
@@ -67,7 +69,7 @@ def hide_patches_from_dynamo() -> None:
 
 
 def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As ``hide_from_dynamo``, and for all that the function calls."""
+    """Returns a function that is hidden as by ``hide_from_dynamo``, together with all that it calls."""
     set_eval_frame = C._dynamo.eval_frame.set_eval_frame
 
     def call(*args: Any) -> Any:
@@ -85,7 +87,12 @@ COMPILE_START = Functions(("torch._dynamo.callback",), ("run_start_callbacks",))
 
 
 def on_compile_end(start: FrameType, callback: Callable[..., None]) -> Callable[[], None]:
-    """Given the frame of ``COMPILE_START``. Returns a function that takes the callback away again."""
+    """Adds a callback, given the frame of ``COMPILE_START``. Returns a function that takes it away again."""
     callbacks = start.f_locals["self"].end_callbacks
     callbacks.append(callback)
-    return lambda: callbacks.remove(callback) if callback in callbacks else None
+
+    def cancel() -> None:
+        if callback in callbacks:
+            callbacks.remove(callback)
+
+    return cancel

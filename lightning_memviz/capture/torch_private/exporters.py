@@ -1,4 +1,4 @@
-"""What runs a model in order to record it as a graph."""
+"""Lists the functions that run a model in order to record it as a graph."""
 
 from lightning_memviz.capture.torch_private import Functions
 

@@ -1,4 +1,4 @@
-"""The units of both FSDPs."""
+"""Reads the units of both FSDPs."""
 
 from collections.abc import Iterator
 from types import FrameType
@@ -19,7 +19,7 @@ class FlatPart(NamedTuple):
 
 
 class FlatUnit(NamedTuple):
-    """One FSDP1 unit on this rank."""
+    """A flat unit is one unit of FSDP1, as this rank holds it."""
 
     parameter: Tensor
     shard: Tensor
@@ -43,12 +43,11 @@ def fsdp1_unit(module: nn.Module) -> FlatUnit | None:
         for info, shard, numel in zip(flat._param_infos, flat._shard_param_infos, flat._numels, strict=True)
     ]
     shard = getattr(flat, "_local_shard", flat)
-    gradients = [flat.grad, *_present(flat, "_saved_grad_shard", "_cpu_grad")]
-    gradients = [gradient for gradient in gradients if gradient is not None]
-    gathered = _present(flat, "_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
+    gradients = _present(flat, "grad", "_saved_grad_shard", "_cpu_grad")
+    reduced = [gradient for gradient in gradients if gradient.numel() == shard.numel()]
     unreduced = [gradient for gradient in gradients if gradient.numel() != shard.numel()]
-    gradients = [gradient for gradient in gradients if gradient.numel() == shard.numel()]
-    return FlatUnit(flat, shard, gradients, gathered, unreduced, parts, list(flat._params or ()))
+    gathered = _present(flat, "_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
+    return FlatUnit(flat, shard, reduced, gathered, unreduced, parts, list(flat._params or ()))
 
 
 def fsdp1_is_wrapper(module: nn.Module) -> bool:
@@ -62,12 +61,12 @@ FSDP1_SHARDING = Functions(
 
 
 def fsdp1_served_module(call: FrameType) -> nn.Module | None:
-    """The module whose unit a call of ``FSDP1_SHARDING`` works for."""
+    """Returns the module whose unit a call of ``FSDP1_SHARDING`` works for."""
     return getattr(call.f_locals.get("handle"), "_fully_sharded_module", None)
 
 
 class ShardedUnit(NamedTuple):
-    """One FSDP2 unit on this rank."""
+    """A sharded unit is one unit of FSDP2, as this rank holds it."""
 
     group: Any
     parameters: list[tuple[nn.Module, str, Tensor]]
@@ -76,11 +75,14 @@ class ShardedUnit(NamedTuple):
 
     def whole_shapes(self) -> list[_Shaped]:
         """A weight that is padded is gathered into a flat tensor."""
-        return [
-            (tuple(each._orig_size if each._orig_size.numel() == output.numel() else output.shape), output.dtype)
-            for each in self.group.fsdp_params
-            for output in each.all_gather_outputs
-        ]
+        found = []
+        for parameter in self.group.fsdp_params:
+            for output in parameter.all_gather_outputs:
+                shape = parameter._orig_size
+                if shape.numel() != output.numel():
+                    shape = output.shape
+                found.append((tuple(shape), output.dtype))
+        return found
 
 
 _FSDP2_GROUPS = tuple(
@@ -99,9 +101,13 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 def fsdp2_units(module: nn.Module) -> Iterator[ShardedUnit]:
     state = type(module)._get_fsdp_state(module)  # type: ignore[attr-defined]
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is None:  # older torch has at most one
+        groups = [state._fsdp_param_group]
     for group in filter(None, groups):
-        parameters, gathered, unreduced = [], [], []
+        parameters = []
+        gathered = []
+        unreduced = []
         for each in group.fsdp_params:
             parameters.append((each._module_info.module, each._module_info.param_name, each.sharded_param))
             unsharded = getattr(each, "_unsharded_param", None)
@@ -112,10 +118,11 @@ def fsdp2_units(module: nn.Module) -> Iterator[ShardedUnit]:
 
 
 def fsdp2_buffers(module: nn.Module) -> list[Any]:
-    """Nested tuples with the collectives' buffers that are still held. All units under one root share them."""
+    """Returns nested tuples with the collectives' buffers that are still held. All units under one root share them."""
     context = type(module)._get_fsdp_state(module)._comm_ctx  # type: ignore[attr-defined]
     return _present(context, "all_gather_state", "reduce_scatter_state", "reduce_scatter_states")
 
 
 def _present(owner: Any, *names: str) -> list[Any]:
-    return [value for name in names if (value := getattr(owner, name, None)) is not None]
+    values = [getattr(owner, name, None) for name in names]
+    return [value for value in values if value is not None]

@@ -1,4 +1,4 @@
-"""The Python code that ``torch.compile`` generates."""
+"""Reads the Python code that ``torch.compile`` generates."""
 
 import traceback
 from itertools import islice
@@ -25,7 +25,7 @@ def is_generated(frame: FrameType) -> bool:
 
 
 def generated_call(frame: FrameType, *, may_read_variables: bool) -> GeneratedCall | None:
-    """For a frame that is just starting. None if it does not run a whole graph of ``torch.compile``.
+    """Reads a frame that is just starting. Returns None if it does not run a whole graph of ``torch.compile``.
 
     Raises ``LookupError`` and the like where torch is not as expected.
     """
@@ -34,7 +34,8 @@ def generated_call(frame: FrameType, *, may_read_variables: bool) -> GeneratedCa
             return None
         graph = _inductors_graph(frame)
         text: str = graph.inductor_post_grad_graph_str
-        return GeneratedCall(list(frame.f_locals["args"]), " tangents_1: " in text, None, text, graph.source_code)
+        is_backward = " tangents_1: " in text
+        return GeneratedCall(list(frame.f_locals["args"]), is_backward, graph_text=text, code=graph.source_code)
     if frame.f_code.co_name != "forward" or not may_read_variables:
         return None
     module, *arguments = variables(frame).values()
@@ -42,12 +43,15 @@ def generated_call(frame: FrameType, *, may_read_variables: bool) -> GeneratedCa
     if not any(name.startswith(("primals_", "tangents_", "arg0_", "l_")) for name in names):
         return None  # the user's own GraphModule
     is_boxed = len(arguments) == 1 and type(arguments[0]) is list
-    return GeneratedCall([*arguments[0]] if is_boxed else arguments, "tangents_1" in names, module)
+    if is_boxed:
+        arguments = [*arguments[0]]
+    return GeneratedCall(arguments, is_backward="tangents_1" in names, module=module)
 
 
 def nodes_by_line(module: Any) -> dict[int, Any]:
-    """The operators of a GraphModule, by their line in its code."""
-    nodes, first = list(module.graph.nodes), module._prologue_start
+    """Returns the operators of a GraphModule, by their line in its code."""
+    nodes = list(module.graph.nodes)
+    first = module._prologue_start
     found = {first + line: nodes[index] for line, index in module._lineno_map.items() if index is not None}
     return {line: node for line, node in found.items() if node.op.startswith("call_")}
 
@@ -58,6 +62,7 @@ def _is_inductors(frame: FrameType) -> bool:
 
 def _inductors_graph(frame: FrameType) -> Any:
     for caller, _ in islice(traceback.walk_stack(frame.f_back), _MAX_WRAPPERS):
-        if type(graph := variables(caller).get("self")).__name__ == "CompiledFxGraph":
+        graph = variables(caller).get("self")
+        if type(graph).__name__ == "CompiledFxGraph":
             return graph
     raise LookupError("CompiledFxGraph")

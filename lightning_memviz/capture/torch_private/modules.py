@@ -1,4 +1,4 @@
-"""What a module holds."""
+"""Reads what a module holds."""
 
 from typing import Any
 
@@ -26,16 +26,19 @@ def own_buffers(module: nn.Module) -> Any:
 def hooks_of(module: nn.Module) -> list[tuple[str, Any]]:
     if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks):
         return []
-    kinds = ("forward_hook", "forward_pre_hook", "backward_hook")
-    return [(kind, hook) for kind in kinds for hook in list(vars(module)[f"_{kind}s"].values())]
+    found = []
+    for kind in ("forward_hook", "forward_pre_hook", "backward_hook"):
+        for hook in list(vars(module)[f"_{kind}s"].values()):
+            found.append((kind, hook))
+    return found
 
 
 def module_contents(state: Any) -> list[Any]:
-    """The parameters, buffers and children in a module's ``__dict__``."""
+    """Returns the dicts of parameters, buffers and children in a module's ``__dict__``."""
     found = (state.get(name) for name in ("_parameters", "_buffers", "_modules"))
     return [held for held in found if issubclass(type(held), dict)]
 
 
 def is_wrapper_child(name: str) -> bool:
-    """Whether this child's name was made up by a wrapper, and so is no part of the user's path."""
+    """Tells whether this child's name was made up by a wrapper, and so is no part of the user's path."""
     return name in _WRAPPED_CHILDREN or name == _ALIASED_CHILD

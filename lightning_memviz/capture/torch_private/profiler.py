@@ -1,4 +1,4 @@
-"""torch's profiler, for the CPU's allocations."""
+"""Runs torch's profiler, to record the CPU's allocations."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ _NO_COPY_IN_KINETO = r"Failed to recover relationship between all profiler and k
 
 
 def start_profiler() -> None:
-    """Record the host's allocations, and no ranges: one that outlived the session would end in freed memory.
+    """Records the host's allocations, and no ranges: one that outlived the session would end in freed memory.
 
     torch records those itself, but will not start without Kineto. Prepared for the CPU, Kineto would copy every
     event, and on a GPU have CUPTI trace every CUDA call; prepared for nothing, it traces everything. So it is
@@ -74,7 +74,8 @@ def stop_kinetos_thread() -> None:
         return
     library = ctypes.CDLL(C.__file__)
     with contextlib.suppress(AttributeError):  # this build has no Kineto, or hides it
-        instance, stop_thread = library[f"{_CONFIG_LOADER}8instanceEv"], library[f"{_CONFIG_LOADER}10stopThreadEv"]
+        instance = library[f"{_CONFIG_LOADER}8instanceEv"]
+        stop_thread = library[f"{_CONFIG_LOADER}10stopThreadEv"]
         instance.restype = ctypes.c_void_p
         stop_thread(ctypes.c_void_p(instance()))
 
@@ -86,37 +87,42 @@ def hide_warning_of_stopping() -> None:
 
 
 def profiler_is_recording() -> bool:
-    """Whether a profiler is recording the calling thread."""
+    """Tells whether a profiler is recording the calling thread."""
     return bool(C._autograd._profiler_enabled())
 
 
 def python_profiler_is_recording() -> bool:
-    """Set by torch's public profilers, and never by our session."""
+    """Reads a flag that torch's public profilers set, and our session never does."""
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
 def scheduled_profiler_is_waiting() -> bool:
-    """Whether a ``torch.profiler.profile`` is in its wait or warm-up steps, when it does not count as enabled."""
+    """Tells whether a ``torch.profiler.profile`` is in its wait or warm-up steps, when it does not count as enabled."""
     if "ProfilerStep" not in torch.autograd.profiler.KinetoStepTracker._step_dict:
         return False
     # Only `__exit__` erases that key, so after `stop()` it stays for good. Ask the profilers themselves.
     kinds = (torch.profiler.profile, *torch.profiler.profile.__subclasses__())
-    return any(
-        found.current_action == torch.profiler.ProfilerAction.WARMUP
-        or found.profiler is None
-        or found.profiler.kineto_results is None
-        for found in gc.get_referrers(*kinds)
-        if type(found) in kinds
-    )
+    return any(_is_waiting(each) for each in gc.get_referrers(*kinds) if type(each) in kinds)
+
+
+def _is_waiting(profile: Any) -> bool:
+    if profile.current_action == torch.profiler.ProfilerAction.WARMUP:
+        return True
+    return profile.profiler is None or profile.profiler.kineto_results is None
 
 
 def read_host_events(result: Any, into: DeviceEvents) -> None:
     """This loop is most of a traced batch's cost, and each attribute read crosses into C++: read few."""
-    allocation, failure = C._profiler._ExtraFields_Allocation, C._profiler._ExtraFields_OutOfMemory
-    events, add = result.experimental_event_tree(), into.events.append
+    allocation = C._profiler._ExtraFields_Allocation
+    failure = C._profiler._ExtraFields_OutOfMemory
     # Through their getters, the fields are read without a look-up in the class each time.
-    fields_of, time_of = (vars(C._profiler._ProfilerEvent)[name].fget for name in ("extra_fields", "start_time_ns"))
-    address_of, size_of = allocation.ptr.fget, allocation.alloc_size.fget
+    properties = vars(C._profiler._ProfilerEvent)
+    fields_of = properties["extra_fields"].fget
+    time_of = properties["start_time_ns"].fget
+    address_of = allocation.ptr.fget
+    size_of = allocation.alloc_size.fget
+    add = into.events.append
+    events = result.experimental_event_tree()
     for event in events:  # grows as we go
         fields = fields_of(event)
         kind = type(fields)
@@ -130,7 +136,10 @@ def read_host_events(result: Any, into: DeviceEvents) -> None:
 
 @functools.cache
 def cpp_log_level() -> ctypes.c_int:
-    """The threshold of c10's log (1 shows warnings, 2 hides them); an unconnected value where it cannot be found."""
+    """Returns the threshold of c10's log, where 1 shows warnings and 2 hides them.
+
+    Where it cannot be found, this is a value that is connected to nothing.
+    """
     try:
         return ctypes.c_int.in_dll(ctypes.CDLL(C.__file__), "FLAGS_caffe2_log_level")
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Signs that a module is being called or a backward begins, in a loop that tells us nothing.
+"""Watches for signs that a module is being called or a backward begins, in a loop that tells us nothing.
 
 Neither is a hook, which compiled code and exporters would see. Neither leaves a frame of ours in a traceback.
 """
@@ -20,6 +20,7 @@ from lightning_memviz.capture.torch_private.modules import MODULE_CALL
 from lightning_memviz.frames import running_frames
 
 _COMPILED_CALL = "_compiled_call_impl"
+_SEEN = "lightning_memviz.seen"  # a key among the variables of a module's call
 MODULE_CALLS = patching.Target("torch.nn", f"Module.{_COMPILED_CALL}", "see each call of a model")
 BACKWARD_START = patching.Target("torch.autograd", "_tensor_or_tensors_to_tuple", "see where a backward begins")
 OnCall = Callable[[nn.Module, FrameType], Callable[..., Any] | None]
@@ -47,7 +48,9 @@ class ModuleCalls:
         if module is None or is_dynamo_compiling():
             return None
         compiled = module.__dict__.get(_COMPILED_CALL)
-        return compiled if self.is_quiet else self._tell(module, sys._getframe(1), compiled)
+        if self.is_quiet:
+            return compiled
+        return self._tell(module, sys._getframe(1), compiled)
 
     def __set__(self, module: nn.Module, function: Any) -> None:
         module.__dict__[_COMPILED_CALL] = function
@@ -60,30 +63,31 @@ class ModuleCalls:
             frame = frame.f_back
         if frame or is_in_backward() or _is_recording_a_graph():
             return compiled
-        if _SEEN not in (variables := call.f_locals):  # the attribute is read again if it is not None
+        variables = call.f_locals
+        if _SEEN not in variables:  # the attribute is read again if it is not None
             variables[_SEEN] = self._listener(module, call)
         return variables[_SEEN] or compiled
 
 
-_SEEN = "lightning_memviz.seen"
-
-
 def arguments_of(call: FrameType) -> tuple[Any, Any]:
-    """Of a call of a module."""
+    """Returns the positional and the keyword arguments of a call of a module."""
     variables = call.f_locals
     return variables["args"], variables["kwargs"]
 
 
 def after_a_traced_call(call: FrameType, listener: Callable[[Any], None]) -> None:
     """The listener gets the result, unless the call fails or a debugger has the trace function."""
-    own, tell = call.f_trace, outside_dynamo(listener)
+    own = call.f_trace
+    tell = outside_dynamo(listener)
 
     def on_event(frame: FrameType, event: str, result: Any) -> Any:
         assert own
         following = own(frame, event, result)
         if event == "return":
             tell(result)
-        return following if event == "exception" else on_event
+        if event == "exception":
+            return following
+        return on_event
 
     if hasattr(own, "stopped"):
         hide_from_dynamo(on_event)
@@ -135,7 +139,7 @@ def after_method(target: patching.Target, listener: Callable[[Any], None]) -> No
 
 
 def is_in_another_optimizer() -> bool:
-    """In a hook of an optimizer's step: whether that was called by another's, as ZeroRedundancyOptimizer does."""
+    """Tells a hook of an optimizer's step whether another's step has called that, as ZeroRedundancyOptimizer does."""
     optimizers = set()
     for frame in running_frames():
         if frame.f_code.co_name in OPTIMIZER_STEP.names and frame.f_globals.get("__name__") in OPTIMIZER_STEP.modules:

@@ -1,4 +1,4 @@
-"""What lies behind a tensor."""
+"""Reads what lies behind a tensor."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,7 +17,7 @@ def without_overrides() -> AbstractContextManager[None]:
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
-    """The dense tensors behind a sparse one or a wrapper subclass (DTensor and the like), else None."""
+    """Returns the dense tensors behind a sparse one or a wrapper subclass (DTensor and the like), or else None."""
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -39,12 +39,12 @@ def _stored_attribute(tensor: Tensor, name: str) -> Any:
 
 
 def is_fake(tensor: Tensor) -> bool:
-    """Whether it has a shape but no memory."""
+    """Tells whether a tensor has a shape but no memory."""
     return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
 
 
 def has_address(tensor: Tensor) -> bool:
-    """A wrapper of ``torch.func`` has none, and neither has a tangent that is all zero."""
+    """A wrapper of ``torch.func`` has no address, and neither has a tangent that is all zero."""
     try:
         return bool(C._has_storage(tensor) and tensor.untyped_storage().data_ptr())
     except RuntimeError as error:
@@ -62,5 +62,5 @@ def is_plain_leaf(tensor: Tensor) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """Rises with each change in place."""
+    """Returns a number that rises with each change in place."""
     return tensor._version
