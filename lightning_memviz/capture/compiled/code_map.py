@@ -1,4 +1,4 @@
-"""What is known of one compiled graph, when it runs for one part of the model."""
+"""A code map is what is known of one compiled graph, when it runs for one part of the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from lightning_memviz.model.origins import NOWHERE, Layout, Line, Place
 
 
 class CodeLine(NamedTuple):
-    """A line of generated code."""
+    """A code line tells what one line of generated code stands for."""
 
     layer: str | None = None  # None for the layer that called the graph
     place: Place = NOWHERE
@@ -18,7 +18,7 @@ class CodeLine(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A value in a graph."""
+    """A value is an argument of a graph, or the result of one of its nodes."""
 
     layer: str | None = None
     op: str = ""

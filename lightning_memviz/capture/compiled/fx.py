@@ -1,4 +1,4 @@
-"""The map of an FX graph that runs as Python, as with ``aot_eager``. Each of its nodes names its module."""
+"""Maps an FX graph that runs as Python, as with ``aot_eager``. Each of its nodes names its module."""
 
 import re
 from collections import Counter, defaultdict
@@ -34,30 +34,50 @@ def map_fx_graph(
     names: Collection[str],
     forward: CodeMap | None,
 ) -> CodeMap:
-    """
+    """Returns the layer, operator and source line that each line of a graph's code stands for.
+
     Args:
         running: The layer that called the graph.
         weights: For each argument, the layers that have it as a parameter.
         sizes: For each argument, its value if it is a dynamic size.
-        names: Those of all layers.
+        names: The names of all layers.
         forward: For a backward graph, the map of its forward.
     """
     nodes = nodes_by_line(module)
-    roots = forward.roots if forward else _roots(module, nodes.values(), running, weights)
-    code_map = CodeMap(roots=roots, is_forward=any(node.name.startswith("primals") for node in module.graph.nodes))
+    code_map = CodeMap(is_forward=any(node.name.startswith("primals") for node in module.graph.nodes))
     given = zip(module.graph.find_nodes(op="placeholder"), sizes, strict=False)
     code_map.symbols = {str(node.meta.get("val")): size for node, size in given if size is not None}
-    code_map.symbols |= forward.symbols if forward else {}
+    if forward:
+        code_map.roots = forward.roots
+        code_map.symbols |= forward.symbols
+    else:
+        code_map.roots = _roots(module, nodes.values(), running, weights)
     for number, node in nodes.items():
-        layers = (joined(roots[path.variable], path.layer) for path in _module_paths(node) if path.variable in roots)
-        layer = next((name for name in layers if name in names), None)
-        # Only AOTAutograd's graphs have values. In Dynamo's own, autograd sees each operator as usual.
-        op, users = _op_of(node), list(node.users)
-        shaped = users[0] if op in PRODUCTS and users and _op_of(users[0]) in RESHAPES else node
-        operator = Operator(op, _layouts(shaped.meta.get("val"), code_map.symbols)) if "val" in node.meta else None
-        code_map.lines[number] = CodeLine(layer, (_line_of(node), operator))
+        place = _line_of(node), _operator_of(node, code_map.symbols)
+        code_map.lines[number] = CodeLine(_layer_of(node, code_map.roots, names), place)
     code_map.has_users_lines = any(each.place[0] for each in code_map.lines.values())
     return code_map
+
+
+def _layer_of(node: Any, roots: Mapping[str, str], names: Collection[str]) -> str | None:
+    for path in _module_paths(node):
+        if path.variable in roots:
+            layer = joined(roots[path.variable], path.layer)
+            if layer in names:
+                return layer
+    return None
+
+
+def _operator_of(node: Any, symbols: Mapping[str, int]) -> Operator | None:
+    """Only AOTAutograd's graphs have values. In Dynamo's own, autograd sees each operator as usual."""
+    if "val" not in node.meta:
+        return None
+    op = _op_of(node)
+    users = list(node.users)
+    shaped = node
+    if op in PRODUCTS and users and _op_of(users[0]) in RESHAPES:
+        shaped = users[0]
+    return Operator(op, _layouts(shaped.meta.get("val"), symbols))
 
 
 def _roots(module: Any, nodes: Iterable[Any], running: str, weights: Sequence[Sequence[str]]) -> dict[str, str]:
@@ -65,21 +85,37 @@ def _roots(module: Any, nodes: Iterable[Any], running: str, weights: Sequence[Se
     layers_of = dict(zip(module.graph.find_nodes(op="placeholder"), weights, strict=False))
     votes: dict[str, Counter[str]] = defaultdict(Counter)
     for node in nodes:
-        for variable, path in _module_paths(node)[:1]:
-            layers = (layer for each in node.all_input_nodes for layer in layers_of.get(each, ()))
-            fitting = (layer for layer in layers if not path or f".{layer}".endswith(f".{path}"))
-            votes[variable].update(layer.removesuffix(path).removesuffix(".") for layer in fitting)
-    roots = {variable: found.most_common(1)[0][0] for variable, found in votes.items() if found}
-    return roots or dict.fromkeys(votes if len(votes) == 1 else (), running)
+        paths = _module_paths(node)
+        if not paths:
+            continue
+        variable, path = paths[0]
+        of_variable = votes[variable]
+        for each in node.all_input_nodes:
+            for layer in layers_of.get(each, ()):
+                if not path or f".{layer}".endswith(f".{path}"):
+                    of_variable[layer.removesuffix(path).removesuffix(".")] += 1
+    roots = {}
+    for variable, counts in votes.items():
+        if counts:
+            roots[variable], _ = counts.most_common(1)[0]
+    if not roots and len(votes) == 1:  # no weight tells, so the one variable is the layer that called the graph
+        return dict.fromkeys(votes, running)
+    return roots
 
 
 def _module_paths(node: Any) -> list[_Path]:
-    """The innermost comes first. ``L['self']._modules['blocks'][0]`` is ``blocks.0`` in ``L['self']``."""
+    """Returns the modules around a node, with the innermost first.
+
+    ``L['self']._modules['blocks'][0]`` is ``blocks.0`` in ``L['self']``.
+    """
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     paths = []
     for text, _ in reversed(stack.values()):
-        variable = found[0] if (found := _VARIABLE.search(text)) else ""
-        words = re.findall(r"[^][.,()'\s]+", _NO_PART_OF_A_NAME.sub("", text.replace(variable, "", 1)))
+        variable = ""
+        if found := _VARIABLE.search(text):
+            variable = found[0]
+        below_variable = text.replace(variable, "", 1)
+        words = re.findall(r"[^][.,()'\s]+", _NO_PART_OF_A_NAME.sub("", below_variable))
         paths.append(_Path(variable, ".".join(word for word in words if not is_wrapper_child(word))))
     return paths
 
@@ -89,11 +125,21 @@ def _op_of(node: Any) -> str:
 
 
 def _line_of(node: Any) -> Line | None:
-    frames = reversed(_FRAME.findall(node.meta.get("stack_trace") or ""))
-    return next(((file, int(number)) for file, number in frames if not is_frameworks_file(file)), None)
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    for file, number in reversed(frames):
+        if not is_frameworks_file(file):
+            return file, int(number)
+    return None
 
 
 def _layouts(value: Any, symbols: Mapping[str, int]) -> list[Layout]:
-    tensors = [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Tensor)]
-    shapes = (numbers_in(",".join(map(str, each.shape)), symbols) for each in tensors)
-    return [layout(shape, each.dtype) for shape, each in zip(shapes, tensors, strict=True) if shape is not None]
+    if not isinstance(value, list | tuple):
+        value = [value]
+    found = []
+    for each in value:
+        if not isinstance(each, Tensor):
+            continue
+        shape = numbers_in(",".join(map(str, each.shape)), symbols)
+        if shape is not None:
+            found.append(layout(shape, each.dtype))
+    return found

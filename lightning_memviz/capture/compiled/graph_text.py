@@ -11,6 +11,7 @@ _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = ([^;]*)')
 _OPERATOR = re.compile(r"torch\.ops\.\w+\.(\w+)")
 _NAME = re.compile(r"(?<![\w.'])[A-Za-z_]\w*(?![\w.(]| =)")
 _TENSOR = re.compile(r"(\w+)\[(.*?)\]")
+_SYMBOL = "Sym("  # begins the type of a dynamic size, such as `Sym(s0)`
 _VIEWS = frozenset(
     {"", "reshape", "view", "unsafe_view", "permute", "transpose", "t", "expand", "squeeze", "unsqueeze", "alias"}
     | {"slice", "select", "split", "split_with_sizes", "unbind", "as_strided", "view_as_real", "view_as_complex"}
@@ -18,7 +19,7 @@ _VIEWS = frozenset(
 
 
 class Quote(NamedTuple):
-    """A line of source code, as it was when the graph was compiled."""
+    """A quote is a line of source code, as it was when the graph was compiled."""
 
     file: str
     number: int
@@ -49,23 +50,49 @@ class Graph(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Graph:
     """Raises ``ValueError`` if the text is not as expected."""
-    if not (signature := _SIGNATURE.search(text)):
+    signature = _SIGNATURE.search(text)
+    if not signature:
         raise ValueError("the graph has no forward")
     arguments = dict(_ARGUMENT.findall(signature[1]))
-    symbols = {name: kind[4:-1] for name, kind in arguments.items() if kind.startswith("Sym(")}
+    symbols = {name: kind[len(_SYMBOL) : -1] for name, kind in arguments.items() if kind.startswith(_SYMBOL)}
     tensors = arguments.keys() - symbols.keys()
     nodes: list[Node] = []
-    quote, statement = None, 0
+    quote = None
+    statement = 0
     for code in map(str.strip, text[signature.end() :].split("\n")):
         if code.startswith("return "):
-            return Graph(list(arguments), symbols, nodes, [each.strip() for each in code[7:].strip("()[],").split(",")])
+            results = code.removeprefix("return ").strip("()[],").split(",")
+            return Graph(list(arguments), symbols, nodes, [each.strip() for each in results])
         if code.startswith("#"):
-            source, statement = _SOURCE.match(code), statement + 1
-            quote = Quote(source[1], int(source[2]), source[3].strip()) if source else None
-        elif (found := _ASSIGNMENT.match(code)) and not (found[2] or "").startswith("Sym("):
-            op, tensor = _OPERATOR.match(found[3]), _TENSOR.match(found[2] or "")
-            inputs = [name for name in _NAME.findall(found[3]) if name in tensors]
-            dtype, sizes = tensor.groups() if tensor else ("", "")
-            nodes.append(Node(found[1], op[1].strip("_") if op else "", inputs, quote, statement, dtype, sizes))
-            tensors.add(found[1])
+            quote = _quote_in(code)
+            statement += 1
+        elif node := _node_in(code, tensors, quote, statement):
+            nodes.append(node)
+            tensors.add(node.name)
     raise ValueError("the graph has no result")
+
+
+def _quote_in(comment: str) -> Quote | None:
+    source = _SOURCE.match(comment)
+    if not source:
+        return None
+    file, number, code = source.groups()
+    return Quote(file, int(number), code.strip())
+
+
+def _node_in(code: str, tensors: set[str], quote: Quote | None, statement: int) -> Node | None:
+    """Returns None for a line that is no assignment, or that computes a dynamic size."""
+    assignment = _ASSIGNMENT.match(code)
+    if not assignment:
+        return None
+    name, annotation, expression = assignment.groups(default="")
+    if annotation.startswith(_SYMBOL):
+        return None
+    op = ""
+    if operator := _OPERATOR.match(expression):
+        op = operator[1].strip("_")
+    inputs = [each for each in _NAME.findall(expression) if each in tensors]
+    if tensor := _TENSOR.match(annotation):
+        dtype, sizes = tensor.groups()
+        return Node(name, op, inputs, quote, statement, dtype, sizes)
+    return Node(name, op, inputs, quote, statement)

@@ -1,4 +1,4 @@
-"""The map of the Python code that Inductor writes to allocate buffers and call kernels."""
+"""Maps the Python code that Inductor writes to allocate buffers and call kernels."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -26,9 +26,10 @@ def map_inductor_code(
     classes: Classes,
     forward: CodeMap | None,
 ) -> CodeMap:
-    """
+    """Returns the layer, operator and source line that each line of Inductor's code stands for.
+
     Args:
-        first_line: That of the function which runs.
+        first_line: The line at which the running function begins.
         weights: For each argument, the layers that have it as a parameter.
         sizes: For each argument, its value if it is a dynamic size.
         forward: For a backward graph, the map of its forward.
@@ -45,33 +46,36 @@ def map_inductor_code(
         values = values_of(graph, lines, named, classes)
     layouts = layouts_of(graph, symbols)
     values, results_of = _as_in_the_model(graph, values, layouts)
-    code_map = CodeMap(
-        has_users_lines=not all(is_frameworks_file(node.quote.file) for node in graph.nodes if node.quote)
-    )
+    is_all_torchs = all(is_frameworks_file(node.quote.file) for node in graph.nodes if node.quote)
+    code_map = CodeMap(has_users_lines=not is_all_torchs)
     for kernel in kernels_of(graph, layouts, code, first_line, symbols):
         code_map.lines.update(_lines_of(kernel, values, results_of))
     if not forward:
         code_map.results = [values.get(name, Value()) for name in graph.results]
         code_map.is_forward = any(name.startswith("primals") for name in graph.arguments)
         code_map.saved = dict(zip(graph.results, code_map.results, strict=True))
-        code_map.weights, code_map.symbols = weights, symbols
+        code_map.weights = weights
+        code_map.symbols = symbols
     return code_map
 
 
 def _as_in_the_model(
     graph: Graph, values: dict[str, Value], layouts: Mapping[str, Layout]
 ) -> tuple[dict[str, Value], dict[str, list[Layout]]]:
-    """The values with their shapes and without torch's own lines, and the shapes of each node's results."""
-    found = {
-        name: value._replace(line=None) if value.line and is_frameworks_file(value.line[0]) else value
-        for name, value in values.items()
-    }
+    """Returns the values with their shapes and without torch's own lines, and the shapes of each node's results."""
+    found = dict(values)
+    for name, value in values.items():
+        if value.line and is_frameworks_file(value.line[0]):
+            found[name] = value._replace(line=None)
     results_of: dict[str, list[Layout]] = {}
     for node in graph.nodes:
         if node.is_view and node.op:  # its memory is that of its base
             shaped = found.get(node.inputs[0], Value()).layout
         elif shaped := layouts.get(node.name):
-            results_of.setdefault(node.inputs[0] if node.is_view else node.name, []).append(shaped)
+            maker = node.name
+            if node.is_view:  # it only picks one of several results
+                maker = node.inputs[0]
+            results_of.setdefault(maker, []).append(shaped)
         found[node.name] = found[node.name]._replace(layout=shaped)
     return found, results_of
 
@@ -79,37 +83,62 @@ def _as_in_the_model(
 def _lines_of(
     kernel: Kernel, values: Mapping[str, Value], results_of: Mapping[str, list[Layout]]
 ) -> dict[int, CodeLine]:
-    op = re.sub("_+", "_", kernel.op).strip("_")
-    op = op if len(op) <= _MAX_NAME else f"{op[:_MAX_NAME].rpartition('_')[0]}..."
-
-    def line_for(nodes: Collection[str], layouts: list[Layout]) -> CodeLine:
-        known = [values[name] for name in nodes if name in values]
-        layers = [each.layer for each in known if each.layer is not None]
-        place = _agreed(each.line for each in known), Operator(op, layouts)
-        return CodeLine(common_parent(layers) if layers else None, place)
-
-    made = {name for each in kernel.outputs for name in each.nodes} or kernel.nodes
-    own = [each for name in sorted(made) for each in results_of.get(name, ())] if kernel.allocates else []
-    lines = {kernel.line: line_for(made, own)}
+    """Returns the line that calls a kernel, and those that allocate or reuse its outputs."""
+    op = _short_name(kernel.op)
+    made: set[str] = set()
+    for buffer in kernel.outputs:
+        made |= buffer.nodes
+    if not made:
+        made = kernel.nodes
+    allocated: list[Layout] = []
+    if kernel.allocates:
+        for name in sorted(made):
+            allocated += results_of.get(name, ())
+    call = _line_for(made, values, Operator(op, allocated))
     if kernel.is_tuned:
-        lines[kernel.line] = lines[kernel.line]._replace(place=(None, Operator("autotuning", [])))
-    for buffer in (each for each in kernel.outputs if each.line != kernel.line):
-        line = line_for(buffer.nodes or kernel.nodes, _layouts_of(buffer, results_of))
-        lines[buffer.line] = line._replace(allocation=buffer.allocation, size=buffer.size)
+        call = call._replace(place=(None, Operator("autotuning", [])))
+
+    lines = {kernel.line: call}
+    for buffer in kernel.outputs:
+        if buffer.line != kernel.line:
+            line = _line_for(buffer.nodes or kernel.nodes, values, Operator(op, _layouts_of(buffer, results_of)))
+            lines[buffer.line] = line._replace(allocation=buffer.allocation, size=buffer.size)
     return lines
 
 
+def _short_name(op: str) -> str:
+    name = re.sub("_+", "_", op).strip("_")
+    if len(name) <= _MAX_NAME:
+        return name
+    whole_words, _, _ = name[:_MAX_NAME].rpartition("_")
+    return f"{whole_words}..."
+
+
+def _line_for(nodes: Collection[str], values: Mapping[str, Value], operator: Operator) -> CodeLine:
+    known = [values[name] for name in nodes if name in values]
+    place = _agreed(each.line for each in known), operator
+    layers = [each.layer for each in known if each.layer is not None]
+    if not layers:
+        return CodeLine(None, place)
+    return CodeLine(common_parent(layers), place)
+
+
 def _layouts_of(buffer: Buffer, results_of: Mapping[str, list[Layout]]) -> list[Layout]:
-    """No shape if the buffer is Inductor's own, or if the nodes that it may hold differ."""
+    """Returns a buffer's layout. It has none if it is Inductor's own, or if the nodes that it may hold differ."""
     if not buffer.layout or not buffer.size:
         return []
     kind = buffer.layout.size, buffer.layout.dtype
-    found = _agreed(
-        each for name in buffer.nodes for each in results_of.get(name, ()) if (each.size, each.dtype) == kind
-    )
-    return [found._replace(size=buffer.size)] if found else []
+    fitting = []
+    for name in buffer.nodes:
+        fitting += [each for each in results_of.get(name, ()) if (each.size, each.dtype) == kind]
+    found = _agreed(fitting)
+    if not found:
+        return []
+    return [found._replace(size=buffer.size)]
 
 
 def _agreed(values: Iterable[_T]) -> _T | None:
     different = set(values)
-    return different.pop() if len(different) == 1 else None
+    if len(different) != 1:
+        return None
+    return different.pop()

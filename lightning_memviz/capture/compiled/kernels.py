@@ -22,11 +22,12 @@ _CALL = re.compile(r"(?:(\w+) = )?([\w.]+)\((.*)")
 _EXTERNAL = re.compile(r"(?:extern_kernels|torch\.ops\.\w+|aten)\.(\w+)")
 _FUSED = re.compile(r"(?:cpp|triton_\w{3})_(fused\w*)_\d+")
 _WORD = re.compile(r"\w+")
+_NO_KERNELS = ("assert_", "copy_misaligned", "copy_if_mis")  # the starts of other calls in the code
 
 
 @dataclass(eq=False)
 class Buffer:
-    """One use of a block."""
+    """A buffer is one use of a block."""
 
     line: int  # of the generated code, at which this use begins
     allocation: int  # the line that allocated the block
@@ -50,31 +51,86 @@ class Kernel:
 def kernels_of(
     graph: Graph, layouts: Mapping[str, Layout], code: str, first_line: int, symbols: Mapping[str, int]
 ) -> list[Kernel]:
-    lines = [line.strip() for line in code.split("\n")[first_line:]]
-    lines = lines[: next((at for at, line in enumerate(lines) if line.startswith("return ")), len(lines) - 1) + 1]
-    external = {op.strip("_") for line in lines if not line.startswith("#") for op in _EXTERNAL.findall(line)}
-    flow = _Flow(graph, layouts, external)
-    buffers = {name: Buffer(0, 0, None, None, {name}, is_written=True) for name in graph.arguments}
-    kernels = []
+    lines = _body_of_function(code, first_line)
+    reader = _CodeReader(graph, _Flow(graph, layouts, _external_ops(lines)), symbols)
     for number, line in enumerate(lines, first_line + 1):
-        if found := _ALLOCATION.match(line):
-            buffers[found[1]] = Buffer(number, number, *_storage(found[2], found[3], found[4], symbols))
-        elif (found := _ALIAS.match(line)) and (old := buffers.get(found[2] or found[4])):
-            buffers[found[1]] = _reused(old, number, found[3], symbols) if line.endswith("# reuse") else old
-        elif line.startswith("return "):
-            flow.narrow([buffers[word] for word in _WORD.findall(line) if word in buffers], flow.results)
-        elif (found := _CALL.match(line)) and not found[2].startswith(("assert_", "copy_misaligned", "copy_if_mis")):
-            used = list(dict.fromkeys(buffers[word] for word in _WORD.findall(found[3]) if word in buffers))
-            if found[1] and _EXTERNAL.match(found[2]):
-                buffers[found[1]] = Buffer(number, number, None, None)
-                used.append(buffers[found[1]])
-            if used:
-                kernels.append(flow.run(number, found[2], used))
-    return kernels
+        reader.read(number, line)
+    return reader.kernels
+
+
+def _body_of_function(code: str, first_line: int) -> list[str]:
+    lines = []
+    for line in code.split("\n")[first_line:]:
+        lines.append(line.strip())
+        if lines[-1].startswith("return "):
+            break
+    return lines
+
+
+def _external_ops(lines: list[str]) -> set[str]:
+    """Returns the operators that the code calls, and that no generated kernel computes."""
+    ops: set[str] = set()
+    for line in lines:
+        if not line.startswith("#"):
+            ops.update(op.strip("_") for op in _EXTERNAL.findall(line))
+    return ops
+
+
+class _CodeReader:
+    """A code reader goes through the generated code, and knows which buffer each variable holds."""
+
+    def __init__(self, graph: Graph, flow: "_Flow", symbols: Mapping[str, int]) -> None:
+        self.kernels: list[Kernel] = []
+        self._flow = flow
+        self._symbols = symbols
+        self._buffers = {name: Buffer(0, 0, None, None, {name}, is_written=True) for name in graph.arguments}
+
+    def read(self, number: int, line: str) -> None:
+        if allocation := _ALLOCATION.match(line):
+            variable, sizes, strides, dtype = allocation.groups()
+            shaped, size = _storage(sizes, strides, dtype, self._symbols)
+            self._buffers[variable] = Buffer(number, number, shaped, size)
+            return
+        if self._read_alias(number, line):
+            return
+        if line.startswith("return "):
+            self._flow.narrow(self._buffers_in(line), self._flow.results)
+            return
+        if call := _CALL.match(line):
+            self._read_call(number, *call.groups())
+
+    def _read_alias(self, number: int, line: str) -> bool:
+        """Returns whether the line gives a known buffer another name."""
+        alias = _ALIAS.match(line)
+        if not alias:
+            return False
+        variable, reinterpreted, sizes, renamed = alias.groups()
+        buffer = self._buffers.get(reinterpreted or renamed)
+        if not buffer:
+            return False
+        if line.endswith("# reuse"):
+            buffer = _reused(buffer, number, sizes, self._symbols)
+        self._buffers[variable] = buffer
+        return True
+
+    def _read_call(self, number: int, variable: str | None, callee: str, arguments: str) -> None:
+        if callee.startswith(_NO_KERNELS):
+            return
+        used = list(dict.fromkeys(self._buffers_in(arguments)))
+        if variable and _EXTERNAL.match(callee):  # it allocates its result by itself
+            self._buffers[variable] = Buffer(number, number, None, None)
+            used.append(self._buffers[variable])
+        if used:
+            self.kernels.append(self._flow.run(number, callee, used))
+
+    def _buffers_in(self, text: str) -> list[Buffer]:
+        return [self._buffers[word] for word in _WORD.findall(text) if word in self._buffers]
 
 
 def _storage(sizes: str, strides: str, dtype: str, symbols: Mapping[str, int]) -> tuple[Layout | None, int | None]:
-    shape, steps, kind = numbers_in(sizes, symbols), numbers_in(strides, symbols), getattr(torch, dtype)
+    shape = numbers_in(sizes, symbols)
+    steps = numbers_in(strides, symbols)
+    kind = getattr(torch, dtype)
     if shape is None or steps is None:
         return None, None
     last = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
@@ -83,13 +139,16 @@ def _storage(sizes: str, strides: str, dtype: str, symbols: Mapping[str, int]) -
 
 def _reused(old: Buffer, line: int, sizes: str | None, symbols: Mapping[str, int]) -> Buffer:
     """A kernel that works in place reads what was there before."""
-    shape = numbers_in(sizes, symbols) if sizes is not None else None
-    shaped = layout(shape, getattr(torch, old.layout.dtype)) if shape is not None and old.layout else old.layout
+    shaped = old.layout
+    if sizes is not None and old.layout:
+        shape = numbers_in(sizes, symbols)
+        if shape is not None:
+            shaped = layout(shape, getattr(torch, old.layout.dtype))
     return Buffer(line, old.allocation, shaped, old.size, copied=old.nodes or old.copied)
 
 
 class _Flow:
-    """The graph without its views, and how far the code has got in it."""
+    """A flow is the graph without its views, and how far the code has got in it."""
 
     def __init__(self, graph: Graph, layouts: Mapping[str, Layout], external: set[str]) -> None:
         self._external = external
@@ -102,11 +161,13 @@ class _Flow:
             if node.is_view:
                 base[node.name] = base.get(node.inputs[0], node.inputs[0])
             else:
-                self._op[node.name], self._inputs[node.name] = node.op, {base.get(each, each) for each in node.inputs}
+                self._op[node.name] = node.op
+                self._inputs[node.name] = {base.get(each, each) for each in node.inputs}
                 for each in self._inputs[node.name]:
                     self._readers[each].append(node.name)
             if node.name in layouts and not (node.is_view and node.op):
-                self._kinds[base.get(node.name, node.name)].add((layouts[node.name].size, layouts[node.name].dtype))
+                result = layouts[node.name]
+                self._kinds[base.get(node.name, node.name)].add((result.size, result.dtype))
         self.results = {base.get(name, name) for name in graph.results}
         self._done: set[str] = set()
         self._constants = {
@@ -116,59 +177,88 @@ class _Flow:
 
     def run(self, line: int, callee: str, used: list[Buffer]) -> Kernel:
         outputs = [each for each in used if not each.is_written]
-        if found := _EXTERNAL.match(callee):
-            op = found[1].strip("_")
-            nodes = self._external_nodes(op, [each for each in used if each.is_written], outputs)
+        op = ""
+        if external := _EXTERNAL.match(callee):
+            op = external[1].strip("_")
+            read = [each for each in used if each.is_written]
+            nodes = self._external_nodes(op, read, outputs)
         else:
-            op = found[1] if (found := _FUSED.match(callee)) else ""
-            nodes = self._fused_nodes(op if "_tem_" in callee else "", used, outputs)
+            if fused := _FUSED.match(callee):
+                op = fused[1]
+            barred = self._external
+            if "_tem_" in callee:  # a template has a product in it, and its name tells which
+                barred = self._external - set(op.split("_"))
+            nodes = self._fused_nodes(barred, used, outputs)
         for each in outputs:
             each.is_written = True
-        return Kernel(
-            line, op, nodes, outputs, any(each.line == line for each in outputs), callee.startswith("triton_")
-        )
+        allocates = any(each.line == line for each in outputs)
+        return Kernel(line, op, nodes, outputs, allocates, is_tuned=callee.startswith("triton_"))
 
     def narrow(self, buffers: list[Buffer], wanted: set[str]) -> None:
         """What reads a buffer later tells what it holds."""
         for each in buffers:
-            if found := each.nodes & wanted or each.copied & wanted:
-                each.nodes, each.copied = found, set()
-                self._done |= found if len(found) == 1 else set()
+            found = (each.nodes & wanted) or (each.copied & wanted)
+            if not found:
+                continue
+            each.nodes = found
+            each.copied = set()
+            if len(found) == 1:
+                self._done |= found
 
     def _external_nodes(self, op: str, read: list[Buffer], outputs: list[Buffer]) -> set[str]:
-        """The node with that operator which reads the most of these buffers."""
+        """Returns the nodes with that operator which read the most of these buffers."""
         votes: Counter[str] = Counter()
-        for each in read:
-            for held, weight in ((each.nodes, 2), (each.copied, 1)):
-                votes.update([*{reader for name in held for reader in self._readers[name]}] * weight)
-        fitting = {
-            name: count
-            for name, count in votes.items()
-            if self._op[name] == op and name not in self._done and all(self._fits(name, each) for each in outputs)
-        }
+        for buffer in read:
+            for reader in self._readers_of(buffer.nodes):
+                votes[reader] += 2
+            for reader in self._readers_of(buffer.copied):  # less likely
+                votes[reader] += 1
+        fitting = {}
+        for name, count in votes.items():
+            if self._op[name] == op and name not in self._done and all(self._fits(name, each) for each in outputs):
+                fitting[name] = count
         most = max(fitting.values(), default=0)
         nodes = {name for name, count in fitting.items() if count == most}
-        self.narrow(read, {each for name in nodes for each in self._inputs[name]})
-        self._done |= nodes if len(nodes) == 1 else set()
+
+        inputs: set[str] = set()
+        for name in nodes:
+            inputs |= self._inputs[name]
+        self.narrow(read, inputs)
+        if len(nodes) == 1:
+            self._done |= nodes
         for each in outputs:
-            each.nodes, each.copied = nodes, set()
+            each.nodes = nodes
+            each.copied = set()
         return nodes
 
-    def _fused_nodes(self, name: str, used: list[Buffer], outputs: list[Buffer]) -> set[str]:
-        """``name`` is that of a template, which has a product in it."""
-        read = {node for each in used for node in (*each.nodes, *each.copied)}
-        nodes = self._following(read, self._external - set(name.split("_"))) - self._done
-        nodes = nodes if read else self._constants - self._done
+    def _fused_nodes(self, barred: set[str], used: list[Buffer], outputs: list[Buffer]) -> set[str]:
+        """Returns the nodes that a generated kernel may compute. It has none of the ``barred`` operators."""
+        read: set[str] = set()
+        for each in used:
+            read |= each.nodes | each.copied
+        computable = self._constants
+        if read:
+            computable = self._following(read, barred)
+        nodes = computable - self._done
         leaving = {each for each in nodes if each in self.results or not nodes.issuperset(self._readers[each])}
         for each in outputs:
             fitting = {node for node in nodes if self._fits(node, each)}
-            each.nodes = fitting & leaving or fitting
-            each.copied = read if not fitting else {node for node in read if self._fits(node, each)}
+            each.nodes = (fitting & leaving) or fitting
+            each.copied = read
+            if fitting:
+                each.copied = {node for node in read if self._fits(node, each)}
         return nodes
+
+    def _readers_of(self, names: set[str]) -> set[str]:
+        readers: set[str] = set()
+        for name in names:
+            readers.update(self._readers[name])
+        return readers
 
     def _following(self, known: set[str], barred: set[str]) -> set[str]:
         found: set[str] = set()
-        constants, waiting = self._constants, list(known)
+        constants = self._constants
+        waiting = list(known)
         while waiting:
             for name in self._readers[waiting.pop()]:
                 is_new = name not in found and name not in known and self._op[name] not in barred
@@ -179,4 +269,6 @@ class _Flow:
 
     def _fits(self, node: str, buffer: Buffer) -> bool:
         kinds = self._kinds.get(node)
-        return not buffer.layout or not kinds or (buffer.layout.size, buffer.layout.dtype) in kinds
+        if not buffer.layout or not kinds:
+            return True
+        return (buffer.layout.size, buffer.layout.dtype) in kinds

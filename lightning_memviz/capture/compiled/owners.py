@@ -7,8 +7,9 @@ is an anchor. Any other node belongs between the anchors before and after it, in
 import inspect
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from lightning_memviz.capture.compiled.code_map import Value
@@ -30,9 +31,15 @@ class _Anchor(NamedTuple):
     node: Node
     distance: int = 0  # in operators that compute
 
+    def past(self, node: Node) -> "_Anchor":
+        """Returns this anchor as it is seen from the other side of a node."""
+        if node.is_view:
+            return self
+        return self._replace(distance=self.distance + 1)
+
 
 class Classes:
-    """Which layers' classes each source line is in."""
+    """Tells which layers' classes each source line is in."""
 
     def __init__(self, layers: Layers) -> None:
         self._layers = layers
@@ -41,11 +48,9 @@ class Classes:
     def _by_line(self) -> dict[Line, set[type]]:
         found = defaultdict(set)
         for kind in {type(module) for _, module in self._layers.modules}:
-            members = (member for base in kind.__mro__ for member in vars(base).values())
-            for function in filter(inspect.isfunction, members):
-                if code := getattr(inspect.unwrap(function), "__code__", None):
-                    for _, _, number in code.co_lines():
-                        found[code.co_filename, number or 0].add(kind)
+            for code in _code_of_methods(kind):
+                for _, _, number in code.co_lines():
+                    found[code.co_filename, number or 0].add(kind)
         return dict(found)
 
     @cached_property
@@ -61,28 +66,54 @@ class Classes:
 
     @cached_property
     def _files(self) -> tuple[set[str], list[str]]:
-        """All that are loaded, and those of the user's classes."""
-        own = sorted({file for file, _ in self._by_line})
-        loaded = (vars(module).get("__file__") for module in [*sys.modules.values()] if type(module) is type(sys))
-        return {*own, *filter(None, loaded)}, [each for each in own if not is_frameworks_file(each)]
+        """Returns all files that are loaded, and the files of the user's classes."""
+        of_classes = sorted({file for file, _ in self._by_line})
+        loaded = set(of_classes)
+        for module in [*sys.modules.values()]:
+            if type(module) is ModuleType and vars(module).get("__file__"):
+                loaded.add(vars(module)["__file__"])
+        return loaded, [each for each in of_classes if not is_frameworks_file(each)]
 
     def locate(self, quotes: Iterable[Quote]) -> dict[Quote | None, Line]:
         return dict(locate(quotes, *self._files).items())
 
     def around(self, layer: str, line: Line | None) -> str | None:
-        """The layer or the nearest ancestor that has this line in its class."""
-        kinds = self._by_line.get(line, ()) if line else ()
-        return next((each for each in lineage(layer) if self._by_layer.get(each) in kinds), None)
+        """Returns the layer, or its nearest ancestor, that has this line in its class."""
+        kinds = self._classes_with(line)
+        for outer in lineage(layer):
+            if self._by_layer.get(outer) in kinds:
+                return outer
+        return None
 
     def beside(self, layer: str, line: Line | None) -> str | None:
-        """The same among the children of those layers. It finds modules that have no weights."""
-        kinds = self._by_line.get(line, ()) if line else ()
-        children = (child for each in lineage(layer) for child in self._children[each])
-        return next((child for child in children if self._by_layer[child] in kinds), None) if kinds else None
+        """Returns a child of the layer or of an ancestor, that has this line in its class.
+
+        This finds the modules that have no weights.
+        """
+        kinds = self._classes_with(line)
+        if not kinds:
+            return None
+        for outer in lineage(layer):
+            for child in self._children[outer]:
+                if self._by_layer[child] in kinds:
+                    return child
+        return None
+
+    def _classes_with(self, line: Line | None) -> Collection[type]:
+        if not line:
+            return ()
+        return self._by_line.get(line, ())
+
+
+def _code_of_methods(kind: type) -> Iterator[CodeType]:
+    for base in kind.__mro__:
+        for function in filter(inspect.isfunction, vars(base).values()):
+            if code := getattr(inspect.unwrap(function), "__code__", None):
+                yield code
 
 
 def values_of(graph: Graph, lines: _Lines, weights: Mapping[str, Sequence[str]], classes: Classes) -> dict[str, Value]:
-    """Each argument and node, by name. ``weights`` has the layers of each argument that is a parameter."""
+    """Returns each argument and node by name. ``weights`` has the layers of each argument that is a parameter."""
     values, anchors = _weights_and_anchors(graph, lines, weights)
     before, after = _nearest_anchors(graph, anchors, values)
     users = defaultdict(list)
@@ -103,18 +134,30 @@ def values_of(graph: Graph, lines: _Lines, weights: Mapping[str, Sequence[str]],
         else:
             values[node.name] = Value(None, node.op, line)
 
-    # What no weight leads to, such as a mask, belongs with what uses it.
-    for node in reversed(graph.nodes):
-        value, layers = values[node.name], {values[name].layer for name in users[node.name]}
-        if value.layer is None and layers - {None}:
-            layer = common_parent(each for each in layers if each is not None)
-            if classes.around(layer, value.line) is None:
-                layer = classes.beside(layer, value.line) or layer
-            values[node.name] = value._replace(layer=layer)
+    _place_with_their_users(graph, values, users, classes)
     for node in graph.nodes:
         if values[node.name].layer is None and node.inputs:
-            values[node.name] = values[node.name]._replace(layer=values.get(node.inputs[0], Value()).layer)
+            first_input = values.get(node.inputs[0], Value())
+            values[node.name] = values[node.name]._replace(layer=first_input.layer)
     return values
+
+
+def _place_with_their_users(
+    graph: Graph, values: dict[str, Value], users: Mapping[str, list[str]], classes: Classes
+) -> None:
+    """What no weight leads to, such as a mask, belongs with what uses it."""
+    for node in reversed(graph.nodes):
+        value = values[node.name]
+        if value.layer is not None:
+            continue
+        of_users = [values[name].layer for name in users[node.name]]
+        layers = {each for each in of_users if each is not None}
+        if not layers:
+            continue
+        layer = common_parent(layers)
+        if classes.around(layer, value.line) is None:
+            layer = classes.beside(layer, value.line) or layer
+        values[node.name] = value._replace(layer=layer)
 
 
 def values_of_backward(
@@ -126,24 +169,48 @@ def values_of_backward(
         weights: For each result, the layers whose gradient it is.
     """
     values = {name: saved.get(name, Value()) for name in graph.arguments}
-    makes = {name: layers[0] for name, layers in zip(graph.results, weights, strict=False) if layers}
-    for node in reversed(graph.nodes):
-        if node.name in makes and (node.is_view or node.op == "convert_element_type"):
-            makes.setdefault(node.inputs[0], makes[node.name])
-    nearby: str | None = None
+    gradient_of = _makers_of_gradients(graph, weights)
+    nearby: str | None = None  # the last layer that a node had to do with
     for node in graph.nodes:
-        line, inputs = lines.get(node.quote), [values[name] for name in node.inputs]
+        inputs = [values[name] for name in node.inputs]
         if node.is_view:
             values[node.name] = inputs[0]
             continue
-        layer = next((each.layer for each in inputs if each.is_weight), makes.get(node.name))
-        from_forward = [saved[name].layer for name in node.inputs if name in saved]
-        nearby = next((each for each in (layer, *from_forward, *(value.layer for value in inputs)) if each), nearby)
+        line = lines.get(node.quote)
+        read_weights = [each for each in inputs if each.is_weight]
+        layer = gradient_of.get(node.name)
+        if read_weights:
+            layer = read_weights[0].layer
+        of_forward = [saved[name].layer for name in node.inputs if name in saved]
+        of_inputs = [each.layer for each in inputs]
+        for hint in (layer, *of_forward, *of_inputs):
+            if hint:
+                nearby = hint
+                break
         if layer is None and nearby is not None:
-            found = (classes.around(nearby, line), classes.beside(nearby, line), parent_of(nearby))
-            layer = next(each for each in found if each is not None)
-        values[node.name] = Value(layer, node.op, line, bool(inputs) and all(each.is_weight for each in inputs))
+            layer = _near(nearby, line, classes)
+        is_weight = bool(inputs) and len(read_weights) == len(inputs)
+        values[node.name] = Value(layer, node.op, line, is_weight)
     return values
+
+
+def _makers_of_gradients(graph: Graph, weights: Sequence[Sequence[str]]) -> dict[str, str]:
+    """Returns the layer whose gradient each node makes, also where a view or a cast comes after the node."""
+    layer_of = {name: layers[0] for name, layers in zip(graph.results, weights, strict=False) if layers}
+    for node in reversed(graph.nodes):
+        if node.name in layer_of and (node.is_view or node.op == "convert_element_type"):
+            layer_of.setdefault(node.inputs[0], layer_of[node.name])
+    return layer_of
+
+
+def _near(layer: str, line: Line | None, classes: Classes) -> str:
+    """Returns the layer near this one that has the line in its class, or else its parent."""
+    found = classes.around(layer, line)
+    if found is None:
+        found = classes.beside(layer, line)
+    if found is None:
+        found = parent_of(layer)
+    return found
 
 
 def _weights_and_anchors(
@@ -153,15 +220,22 @@ def _weights_and_anchors(
     anchors: dict[str, _Anchor] = {}
     uses: Counter[str] = Counter()
     for position, node in enumerate(graph.nodes):
-        if not (used := [name for name in node.inputs if name in values and values[name].is_weight]):
+        used = [name for name in node.inputs if name in values and values[name].is_weight]
+        if not used:
             continue
-        layer = values[used[0]].layer or ""
-        if tied := weights.get(used[0]):  # the layers that share a weight use it one after another
-            layer = tied[min(uses[used[0]], len(tied) - 1)]
-            uses[used[0]] += 1
-        op = values[used[0]].op if node.is_view else node.op
-        values[node.name] = Value(layer, op, lines.get(node.quote), is_weight=len(used) == len(node.inputs))
-        values.update((name, values[name]._replace(line=values[name].line or lines.get(node.quote))) for name in used)
+        first = used[0]
+        layer = values[first].layer or ""
+        if tied := weights.get(first):  # the layers that share a weight use it one after another
+            layer = tied[min(uses[first], len(tied) - 1)]
+            uses[first] += 1
+        op = node.op
+        if node.is_view:
+            op = values[first].op
+        line = lines.get(node.quote)
+        values[node.name] = Value(layer, op, line, is_weight=len(used) == len(node.inputs))
+        for name in used:
+            if not values[name].line:
+                values[name] = values[name]._replace(line=line)
         if len(used) < len(node.inputs):
             anchors[node.name] = _Anchor(position, layer, node)
     return values, anchors
@@ -170,42 +244,66 @@ def _weights_and_anchors(
 def _nearest_anchors(
     graph: Graph, anchors: dict[str, _Anchor], values: dict[str, Value]
 ) -> tuple[dict[str, _Anchor], dict[str, _Anchor]]:
-    """For each node, the last anchor that leads to it, and the first that it leads to."""
-    before, after = dict(anchors), dict(anchors)
+    """Returns the last anchor that leads to each node, and the first that each node leads to."""
+    before = dict(anchors)
     for node in graph.nodes:
-        if node.name not in values and (found := [before[name] for name in node.inputs if name in before]):
+        if node.name in values:
+            continue
+        if found := [before[name] for name in node.inputs if name in before]:
             last = max(found, key=lambda each: (each.position, -each.distance))
-            before[node.name] = last._replace(distance=last.distance + (not node.is_view))
+            before[node.name] = last.past(node)
+
+    after = dict(anchors)
     for node in reversed(graph.nodes):
-        if anchor := after.get(node.name):
-            anchor = anchor._replace(distance=anchor.distance + (not node.is_view))
-            for name in node.inputs:
-                known = after.get(name)
-                if not known or (anchor.position, anchor.distance) < (known.position, known.distance):
-                    after[name] = anchor
+        if node.name not in after:
+            continue
+        anchor = after[node.name].past(node)
+        for name in node.inputs:
+            known = after.get(name)
+            if not known or (anchor.position, anchor.distance) < (known.position, known.distance):
+                after[name] = anchor
     return before, after
 
 
 def _between(node: Node, line: Line | None, before: _Anchor, after: _Anchor | None, classes: Classes) -> str:
-    near = [before, after] if after else [before]
+    """Returns the layer of a node that lies between two anchors, or after the last one."""
+    near = [before]
+    if after:
+        near.append(after)
     scopes = {each.position: classes.around(each.layer, line) for each in near}
-    if all(scope is None for scope in scopes.values()):
-        if own := classes.beside(common_parent(each.layer for each in near), line):
-            return own
-    else:
-        near = [each for each in near if scopes[each.position] is not None]
+    if in_scope := [each for each in near if scopes[each.position] is not None]:
+        near = in_scope
+    elif without_weights := classes.beside(common_parent(each.layer for each in near), line):
+        return without_weights
     if len({scopes[each.position] for each in near}) > 1:  # the end of one block, or the start of the next
         near = [each for each in near if each.node.statement == node.statement] or near
 
-    nearest = min(near, key=lambda each: each.distance)
-    if after in near and after and after.node.op in _SCALINGS and after.distance <= min(_NORM_STEPS, before.distance):
+    if after and after in near and _is_in_a_norm(before, after):
         return after.layer
-    parent = common_parent(each.layer for each in near) if len(near) > 1 else parent_of(nearest.layer)
+    nearest = min(near, key=lambda each: each.distance)
     scope = scopes[nearest.position]
+    if len(near) == 1:
+        if scope is None:
+            return parent_of(nearest.layer)
+        return scope
+    parent = common_parent(each.layer for each in near)
     if scope is not None and not is_within(parent, scope):
         return scope
-    if len(near) == 1:
-        return parent if scope is None else scope
     # Between two blocks of a stack, it stays in the nearer one.
-    inner = next((each for each in lineage(nearest.layer) if each and parent_of(each) == parent), "")
-    return inner if inner.rpartition(".")[2].isdigit() and inner != nearest.layer else parent
+    inner = _child_on_the_way(parent, nearest.layer)
+    is_a_block = inner.rpartition(".")[2].isdigit()
+    if is_a_block and inner != nearest.layer:
+        return inner
+    return parent
+
+
+def _is_in_a_norm(before: _Anchor, after: _Anchor) -> bool:
+    return after.node.op in _SCALINGS and after.distance <= min(_NORM_STEPS, before.distance)
+
+
+def _child_on_the_way(parent: str, layer: str) -> str:
+    """Returns the child of ``parent`` that is or holds the layer. It is empty if there is none."""
+    for outer in lineage(layer):
+        if outer and parent_of(outer) == parent:
+            return outer
+    return ""

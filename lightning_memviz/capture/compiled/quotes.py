@@ -22,7 +22,10 @@ def locate(quotes: Iterable[Quote], in_use: Collection[str], others: Sequence[st
             by_file[quote.file].add(quote)
     found: dict[Quote, Line] = {}
     for file, quoted in by_file.items():
-        tried = [list(_in_file(each, quoted)) for each in ([file] if file in in_use else [*others, file])]
+        candidates = [file]
+        if file not in in_use:
+            candidates = [*others, file]
+        tried = [list(_in_file(each, quoted)) for each in candidates]
         best = max(tried, key=len)
         found.update(best)
     return found
@@ -33,19 +36,26 @@ def _in_file(file: str, quotes: set[Quote]) -> Iterator[tuple[Quote, Line]]:
         yield from ((each, (file, each.number)) for each in quotes)
         return
     lines = [line.strip() for line in linecache.getlines(file)]
-    places = {
-        quote: [number for number, line in enumerate(lines, 1) if line == quote.code]
-        or [number for number, line in enumerate(lines, 1) if _bare(line) == _bare(quote.code)]
-        for quote in quotes
-    }
+    places = {quote: _numbers_of(quote.code, lines) for quote in quotes}
     shifts = {quote.number: numbers[0] - quote.number for quote, numbers in places.items() if len(numbers) == 1}
     known = sorted(shifts)
     for quote, numbers in places.items():
         # A text that the file has twice has moved as far as the neighbour above it, or the one below.
-        around = known[max(bisect_left(known, quote.number) - 1, 0) : bisect_right(known, quote.number) + 1]
-        moved = {quote.number + shifts[number] for number in around} or {quote.number}
-        if len(fitting := moved.intersection(numbers)) == 1:
+        above = max(bisect_left(known, quote.number) - 1, 0)
+        below = bisect_right(known, quote.number)
+        moved = {quote.number + shifts[number] for number in known[above : below + 1]}
+        if not moved:
+            moved = {quote.number}
+        fitting = moved.intersection(numbers)
+        if len(fitting) == 1:
             yield quote, (file, fitting.pop())
+
+
+def _numbers_of(code: str, lines: list[str]) -> list[int]:
+    """Returns the numbers of the lines with that code. If there are none, their comments may differ."""
+    if exact := [number for number, line in enumerate(lines, 1) if line == code]:
+        return exact
+    return [number for number, line in enumerate(lines, 1) if _bare(line) == _bare(code)]
 
 
 def _bare(code: str) -> str:

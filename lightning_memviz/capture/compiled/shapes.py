@@ -1,6 +1,5 @@
-"""The shapes that the nodes of a printed graph have in the model."""
+"""Works out the shapes that the nodes of a printed graph have in the model."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -15,15 +14,28 @@ _DTYPES: dict[str, torch.dtype] = {short: dtype for dtype, short in dtype_abbrs.
 
 
 def numbers_in(text: str, symbols: Mapping[str, int]) -> tuple[int, ...] | None:
-    """Of a list such as ``8, 4*s0``. None if it has more than sums of products, or a symbol that is not known."""
+    """Returns the numbers in a list such as ``8, 4*s0``.
 
-    def product(term: str) -> int:
-        return math.prod(int(each) if each.isdigit() else symbols[each] for each in term.split("*"))
-
+    Returns None if it has more than sums of products, or a symbol that is not known.
+    """
+    items = text.replace(" ", "").split(",")
     try:
-        return tuple(sum(map(product, each.split("+"))) for each in text.replace(" ", "").split(",") if each)
+        return tuple(_sum_of_products(each, symbols) for each in items if each)
     except KeyError:
         return None
+
+
+def _sum_of_products(expression: str, symbols: Mapping[str, int]) -> int:
+    total = 0
+    for term in expression.split("+"):
+        product = 1
+        for factor in term.split("*"):
+            if factor.isdigit():
+                product *= int(factor)
+            else:
+                product *= symbols[factor]
+        total += product
+    return total
 
 
 def layouts_of(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Layout]:
@@ -33,7 +45,10 @@ def layouts_of(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Layout]:
             users[name].append(node)
     found = {}
     for node in graph.nodes:
-        shape = numbers_in((_unfolded(node, users) if node.op in PRODUCTS else node).sizes, symbols)
+        shaped = node
+        if node.op in PRODUCTS:
+            shaped = _unfolded(node, users)
+        shape = numbers_in(shaped.sizes, symbols)
         if shape is not None and node.dtype in _DTYPES:
             found[node.name] = layout(shape, _DTYPES[node.dtype])
     return found
@@ -42,7 +57,11 @@ def layouts_of(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Layout]:
 def _unfolded(product: Node, users: Mapping[str, list[Node]]) -> Node:
     """Inductor may add the bias before it unfolds the result."""
     node = product
-    while node.sizes == product.sizes and (later := [each for each in users[node.name] if each.quote == node.quote]):
-        if (node := later[0]).op in RESHAPES:
+    while node.sizes == product.sizes:
+        on_the_same_line = [each for each in users[node.name] if each.quote == node.quote]
+        if not on_the_same_line:
+            break
+        node = on_the_same_line[0]
+        if node.op in RESHAPES:
             return node
     return product
