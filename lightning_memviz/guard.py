@@ -83,7 +83,10 @@ def raise_if_from_a_signal(error: Exception) -> None:
 
 
 def _was_given(callee: FrameType, caller: FrameType) -> bool:
-    """Python calls a handler with the frame that it interrupted. No other function gets its caller's frame."""
+    """Tells whether a function got its caller's frame.
+
+    Python calls a handler with the frame that it interrupted. No other function gets its caller's frame.
+    """
     for value in variables(callee).values():
         if value is caller:
             return True

@@ -150,7 +150,10 @@ class BackwardTracer:
         return number
 
     def _mark_new_nodes(self, frame: FrameType, results: Iterable[Any], starts: list[_NodeStart]) -> None:
-        """A node that backward made counts as the node that made it. Its own number is of another thread's series."""
+        """Marks the nodes that backward made.
+
+        A node that backward made counts as the node that made it. Its own number is of another thread's series.
+        """
         self._made_graph = True
         old = _graph(backward_roots(frame))
         with without_overrides():

@@ -125,7 +125,10 @@ class CallTracer:
             by_module.update(dict.fromkeys(functions.modules, self._protect(on_call)))
 
     def follow_as_span(self, functions: Functions, span_for: Callable[[FrameType, int], Span]) -> None:
-        """``span_for`` gets the frame and the time of a call. The span is ended when the call returns."""
+        """Records each call of these functions as a span.
+
+        ``span_for`` gets the frame and the time of a call. The span is ended when the call returns.
+        """
 
         def on_call(frame: FrameType) -> OnReturn:
             span = span_for(frame, now())
@@ -139,7 +142,10 @@ class CallTracer:
         self.follow(functions, on_call)
 
     def follow_generated_code(self, handler: Callable[[FrameType, str], TraceFunction | None]) -> None:
-        """The handler gets the frame and the running layer, and may return a trace function for that frame."""
+        """Calls a handler at each call of generated code.
+
+        The handler gets the frame and the running layer, and may return a trace function for that frame.
+        """
 
         def on_call(frame: FrameType, layer: str) -> TraceFunction | None:
             function = handler(frame, layer)
@@ -150,7 +156,10 @@ class CallTracer:
         self._on_generated = self._protect(on_call)
 
     def follow_results_without_graph(self, handler: Callable[[FrameType, Any, int], None]) -> None:
-        """The handler gets the frame, the result and the starting time of each layer that runs with gradients off."""
+        """Calls a handler with the results that have no graph.
+
+        The handler gets the frame, the result and the starting time of each layer that runs with gradients off.
+        """
         self._on_result = self._protect(handler)
 
     def line_log(self) -> LineLog:
@@ -164,7 +173,10 @@ class CallTracer:
         self.spans.append(span)
 
     def start(self, check: Callable[[], None]) -> None:
-        """``check`` is called several times a second, on this thread and outside backward."""
+        """Starts tracing this thread.
+
+        ``check`` is called several times a second, on this thread and outside backward.
+        """
         CallTracer.running = self
         self._check = check
         if sys.gettrace() is None:
@@ -229,7 +241,10 @@ class CallTracer:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """All Python code is slower while it is traced, and that includes our own."""
+        """Stops tracing this thread for a while.
+
+        All Python code is slower while it is traced, and that includes our own.
+        """
         resume = self._pause()
         try:
             yield
@@ -270,7 +285,10 @@ class CallTracer:
         self._after_compiling.append(cancel)
 
     def _rest_during(self, frame: FrameType) -> _Resumer:
-        """With no trace function, Python tells of no return. But it frees the frame, and what that holds."""
+        """Stops tracing until this call ends.
+
+        With no trace function, Python tells of no return. But it frees the frame, and what that holds.
+        """
         resume = self._pause()
         thread = threading.get_ident()
         sequence_nr = sequence_probe()
@@ -288,7 +306,10 @@ class CallTracer:
         return _Resumer(self._protect(wake))
 
     def _stand_aside(self, frame: FrameType) -> OnReturn:
-        """We touch no tensor during this call. A tracer would record that, and name its values after our variables."""
+        """Ignores all calls until this one returns.
+
+        We touch no tensor during this call. A tracer would record that, and name its values after our variables.
+        """
         self._aside[0] = True
         return self._come_back
 
@@ -411,7 +432,10 @@ class CallTracer:
 
 
 def _stop_in_child() -> None:
-    """A DataLoader worker would inherit the trace function, and run slower for as long as it lives."""
+    """Stops tracing in a forked child.
+
+    A DataLoader worker would inherit the trace function, and run slower for as long as it lives.
+    """
     if CallTracer.running:
         CallTracer.running.stop(in_child=True)
 

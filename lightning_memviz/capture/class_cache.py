@@ -13,7 +13,10 @@ _Result = TypeVar("_Result")
 
 
 def cache_by_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
-    """The result must not refer to the class. The key is its id, since a metaclass may have its own ``__hash__``."""
+    """Caches a function of one class.
+
+    The result must not refer to the class. The key is its id, since a metaclass may have its own ``__hash__``.
+    """
     cache: dict[int, tuple[weakref.ref[type], _Result]] = {}
 
     @functools.wraps(function)

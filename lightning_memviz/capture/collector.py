@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Our many short-lived objects would start garbage collections that the run would not have had."""
+    """Turns the collector off for a while.
+
+    Our many short-lived objects would start garbage collections that the run would not have had.
+    """
     was_enabled = gc.isenabled()
     try:
         gc.disable()

@@ -91,7 +91,7 @@ def _allocator_stats(device: torch.device) -> _Stats | None:
 
 
 def _memory_of(info: Any) -> ProcessMemory:
-    """Only Linux tells the first three parts apart."""
+    """Returns the parts of a process's memory. Only Linux tells the first three parts apart."""
     mapped = getattr(info, "shared", 0)
     return ProcessMemory(info.rss - mapped, mapped, getattr(info, "data", info.vms), getattr(info, "uss", 0))
 

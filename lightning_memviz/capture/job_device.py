@@ -14,7 +14,10 @@ from lightning_memviz.model.labels import HOST
 
 
 class JobDevice:
-    """The weights alone do not tell: FSDP's offload keeps them on the host, while the job computes on a GPU."""
+    """This finds the device that a job computes on.
+
+    The weights alone do not tell: FSDP's offload keeps them on the host, while the job computes on a GPU.
+    """
 
     def __init__(self) -> None:
         self.device = torch.device(HOST)
@@ -26,7 +29,10 @@ class JobDevice:
                 return
 
     def look_at_call(self, arguments: Any) -> None:
-        """A job whose weights and inputs are all on the host is still a GPU's, if it keeps allocating there."""
+        """Looks for the device among a call's arguments.
+
+        A job whose weights and inputs are all on the host is still a GPU's, if it keeps allocating there.
+        """
         if self.device.type != HOST or not torch.cuda.is_initialized():
             return
         with without_overrides():

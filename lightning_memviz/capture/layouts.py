@@ -24,7 +24,10 @@ def layout(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
 
 
 def layout_of_storage(tensor: Tensor) -> Layout:
-    """A view of only a part of its storage tells just how many elements all of it has."""
+    """Returns the layout of a tensor's whole storage.
+
+    A view of only a part of its storage tells just how many elements all of it has.
+    """
     shape = list(tensor.shape)
     for dimension, stride in enumerate(tensor.stride()):
         if not stride:  # it is expanded

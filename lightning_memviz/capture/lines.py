@@ -72,14 +72,20 @@ class LineLog:
         return self._times[position], line
 
     def on_call(self, frame: FrameType) -> TraceFunction | None:
-        """In backward, only recomputation is followed. A hook or a function's own backward keeps its node's line."""
+        """Returns the trace function for a frame of the user's code.
+
+        In backward, only recomputation is followed. A hook or a function's own backward keeps its node's line.
+        """
         if not self.follows_lines or (is_in_backward() and not torch.is_grad_enabled()):
             return None
         self._outer_places.append(self.place)
         return self.on_event
 
     def adopt_running_frames(self) -> None:
-        """Python tells only of the frames that begin from now on. A plain loop's own frame is older."""
+        """Follows the user's frames that are already running.
+
+        Python tells only of the frames that begin from now on. A plain loop's own frame is older.
+        """
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if is_model_code(frame)]
         for frame in reversed(frames):
             if self.follows_lines and frame.f_trace is None:

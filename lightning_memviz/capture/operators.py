@@ -74,7 +74,10 @@ class OperatorReader:
         return places
 
     def read_result(self, call: FrameType, result: Any, start: int) -> None:
-        """With gradients off there is no graph. Then a layer's result has a shape, and a leaf layer is its operator."""
+        """Notes the result of a layer that ran with gradients off.
+
+        With gradients off there is no graph. Then a layer's result has a shape, and a leaf layer is its operator.
+        """
         module = call.f_locals["self"]
         maker = None
         if not child_modules(module):
@@ -118,7 +121,7 @@ class OperatorReader:
 
 @cache_by_class
 def operator_name(node_class: type) -> str:
-    """``LogSoftmaxBackward0`` is the node of ``log_softmax``."""
+    """Returns the name of a node's operator. ``LogSoftmaxBackward0`` is the node of ``log_softmax``."""
     camel_case = re.sub(r"Backward\d*$", "", node_class.__name__)
     return _WORD_START.sub("_", camel_case).lower()
 

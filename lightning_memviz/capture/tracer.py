@@ -101,7 +101,10 @@ class Tracer:
         return (now() - self._recording.scans[0].time) // 1000
 
     def stop(self, batch: Any, results: Any, *, complete: bool) -> Recording:
-        """After an exception, the results are the variables of the calls that failed."""
+        """Ends the batch, and returns its recording.
+
+        After an exception, the results are the variables of the calls that failed.
+        """
         while self._updates:  # the batch is ended by a hook of the optimizer's
             self._after_optimizer()
         recording = self._recording
@@ -183,7 +186,10 @@ class Tracer:
             del self._recording.scans[1:]
 
     def _before_backward(self, nodes: int) -> bool:
-        """Nothing can be checked during backward, so a large one is judged beforehand."""
+        """Tells whether to follow a backward.
+
+        Nothing can be checked during backward, so a large one is judged beforehand.
+        """
         self.ran_backward = True
         if nodes > _FEW_NODES and not is_in_backward():
             self._check(_EVENTS_A_NODE * nodes)
@@ -245,7 +251,9 @@ def _convert_times(recording: Recording, clock: Clock) -> None:
 
 @atexit.register
 def _before_exit() -> None:
-    """torch ends in a segmentation fault if the interpreter exits with a profiler session running.
+    """Stops all that is still recording.
+
+    torch ends in a segmentation fault if the interpreter exits with a profiler session running.
 
     Other exit handlers run after this one, so nothing may be left that could start a session again.
     """

@@ -97,7 +97,10 @@ class TrainingFacts:
         return [layer for layer in dict.fromkeys(found) if layer]
 
     def _is_wanted(self, node: Any) -> bool:
-        """FSDP computes with other parameters than the optimizer has. The user may read a plain tensor's gradient."""
+        """Tells whether anything uses the gradient that this node accumulates.
+
+        FSDP computes with other parameters than the optimizer has. The user may read a plain tensor's gradient.
+        """
         if issubclass(type(node.variable), Parameter):
             return id(node.variable) not in self._untrained
         return id(node.variable) in self._optimized or is_referred_to(node)
@@ -164,5 +167,8 @@ def _outermost(layer: str, trained: set[str]) -> str:
 
 
 def _checkpoints(module: Any) -> bool:
-    """transformers and diffusers call the switch `gradient_checkpointing`."""
+    """Tells whether checkpointing is on in a module.
+
+    transformers and diffusers call the switch `gradient_checkpointing`.
+    """
     return any(value is True and "checkpoint" in name for name, value in vars(module).items())

@@ -119,14 +119,17 @@ class _Heap:
         _discard(self._starts, address)
 
     def occupy(self, address: int) -> None:
-        """Only large blocks are followed. Small ones lie in segments of their own."""
+        """Notes a large block. Only large blocks are followed. Small ones lie in segments of their own."""
         insort(self._occupied, address)
 
     def vacate(self, address: int) -> None:
         _discard(self._occupied, address)
 
     def block_size(self, address: int, requested: int) -> int:
-        """A large block also takes the free space after it, unless that is worth splitting off."""
+        """Returns the size of a request's block.
+
+        A large block also takes the free space after it, unless that is worth splitting off.
+        """
         if address in self._unsplit and address in self._segment_ends:
             return self._segment_ends[address] - address
         size = requested + -requested % BLOCK_STEP

@@ -77,7 +77,10 @@ def by_reuse(draft: Draft) -> None:
 
 
 def by_compiled_results(draft: Draft) -> None:
-    """Inductor uses a block for one tensor after another. The last is the one that the block is held for."""
+    """Describes the blocks that a compiled graph returns.
+
+    Inductor uses a block for one tensor after another. The last is the one that the block is held for.
+    """
     results = draft.recording.origins.compiled_results
     if not results:
         return
@@ -97,7 +100,10 @@ def by_compiled_results(draft: Draft) -> None:
 
 
 def name_workspaces(draft: Draft) -> None:
-    """cuBLAS keeps one workspace for each stream of the training thread, and one more for backward's thread."""
+    """Names the workspaces of cuBLAS.
+
+    cuBLAS keeps one workspace for each stream of the training thread, and one more for backward's thread.
+    """
     streams = draft.recorded.possible_workspaces
     if not streams:
         return

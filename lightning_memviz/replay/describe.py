@@ -153,7 +153,10 @@ class _Matcher:
             yield block, origin
 
     def _as_raw_bytes(self, block: int, size: int) -> Layout | None:
-        """The scratch of a CUDA reduction is no tensor. Its semaphores come right after it, and go right before it."""
+        """Returns a layout of bytes if the block is the scratch of a CUDA reduction.
+
+        That scratch is no tensor. Its semaphores come right after it, and go right before it.
+        """
         blocks = self._draft.blocks
         following = block + 1
         if not self._draft.is_exact or following >= len(blocks.size):
@@ -170,7 +173,10 @@ class _Matcher:
         return Layout((size,), "uint8", size)
 
     def _results_at(self, layer: int, phase: int, line: Line | None, size: int) -> list[_Candidate]:
-        """What a checkpointed function computes again outside any module is counted to a layer further in."""
+        """Returns the results of forward that a block may be.
+
+        What a checkpointed function computes again outside any module is counted to a layer further in.
+        """
         if phase != IN_BACKWARD:
             return self._results[layer, line, size]
         for name in lineage(self._layer_names[layer]):
@@ -262,7 +268,10 @@ def _layout_of(slices: list[StorageSlice]) -> Layout | None:
 
 
 def _what_they_share(candidates: Sequence[_Candidate], seen: Layout | None, line: Line | None) -> Origin:
-    """A line has allocated more or fewer blocks of this size than it has results, so their order tells nothing."""
+    """Returns what all candidates have in common.
+
+    A line has allocated more or fewer blocks of this size than it has results, so their order tells nothing.
+    """
     layouts = {each.layout for each in candidates}
     layout = seen
     if len(layouts) == 1:
@@ -272,7 +281,10 @@ def _what_they_share(candidates: Sequence[_Candidate], seen: Layout | None, line
 
 
 def _places_at(threads: list[Places], times: Ints) -> list[Place]:
-    """All threads share one timeline, because the training thread waits while backward runs on another."""
+    """Returns the place at each time.
+
+    All threads share one timeline, because the training thread waits while backward runs on another.
+    """
     start_times = [0]
     places = [NOWHERE]
     for thread in threads:

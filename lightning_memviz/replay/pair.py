@@ -49,30 +49,7 @@ def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
         if device.startswith("cuda") and start_total is not None:
             pairing.round_if_it_fits(first, start_total)
         pairing.scan(first, 0)
-
-    failed_at = None
-    for position, (note, event) in enumerate(zip(notes, note_numbers.tolist(), strict=True)):
-        pairing.take_events(until=event - 1 - position)
-        if type(note) is TensorScan:
-            pairing.scan(note.storages.get(device, {}), event)
-        elif type(note) is StorageFreed:
-            pairing.free_scanned(note.address, event)
-        else:
-            failed_at = event
-    pairing.take_events(until=len(events))
-
-    if events and columns.total[0] is not None:
-        start_total = columns.total[0] - columns.size[0]
-    totals = None
-    if start_total is not None and recorded.initial is None:
-        totals = _carried_on(event_numbers, len(times), columns.total, start_total)
-
-    start_reserved = recorded.initial_reserved
-    if events and start_reserved is None:
-        start_reserved = columns.reserved[0]
-    reserved = None
-    if start_reserved is not None:
-        reserved = _carried_on(event_numbers, len(times), columns.reserved, start_reserved)
+    pairing.take_all(notes, note_numbers.tolist(), device)
 
     blocks, names, variables = pairing.result()
     layer_names = dict.fromkeys(["", *recording.layers])
@@ -84,11 +61,29 @@ def pair(recording: Recording, timeline: PhaseTimeline, device: str) -> Draft:
         times=np.sort(np.maximum(times, recording.start)),
         blocks=blocks,
         names=names,
-        totals=totals,
-        reserved=reserved,
-        failed_at=failed_at,
+        totals=_totals(recorded, columns, event_numbers, len(times), start_total),
+        reserved=_reserved(recorded, columns, event_numbers, len(times)),
+        failed_at=pairing.failed_at,
         layers={name: index for index, name in enumerate(layer_names)},
     )
+
+
+def _totals(recorded: DeviceEvents, events: _EventColumns, numbers: Ints, count: int, start: int | None) -> Ints | None:
+    """Returns the allocator's own count after each event, unless it has none or every block is known."""
+    if events.total and events.total[0] is not None:
+        start = events.total[0] - events.size[0]
+    if start is None or recorded.initial is not None:
+        return None
+    return _carried_on(numbers, count, events.total, start)
+
+
+def _reserved(recorded: DeviceEvents, events: _EventColumns, numbers: Ints, count: int) -> Ints | None:
+    start = recorded.initial_reserved
+    if start is None and events.reserved:
+        start = events.reserved[0]
+    if start is None:
+        return None
+    return _carried_on(numbers, count, events.reserved, start)
 
 
 def _notes(recording: Recording, device: str, recorded: DeviceEvents) -> list[_Note]:
@@ -109,9 +104,13 @@ def _reports_every_free(recorded: DeviceEvents) -> bool:
 
 
 class _Pairing:
-    """A block is known by the position of its allocation among the events. Those that a scan finds come after them."""
+    """A pairing follows which block is at each address.
+
+    A block is known by the position of its allocation among the events. Those that a scan finds come after them.
+    """
 
     def __init__(self, recorded: DeviceEvents, events: _EventColumns, numbers: Ints, event_count: int) -> None:
+        self.failed_at: int | None = None
         self._is_exact = recorded.initial is not None
         self._frees_have_true_sizes = not self._is_exact and _reports_every_free(recorded)
         self._count = len(numbers)  # of the allocator's events
@@ -130,13 +129,28 @@ class _Pairing:
             self._add(address, size, rounding, 0)
 
     def round_if_it_fits(self, storages: dict[int, list[StorageSlice]], total: int) -> None:
-        """The caching allocator rounds sizes, and cudaMallocAsync does not."""
+        """Rounds the scanned sizes from now on, if the total has room for that.
+
+        The caching allocator rounds sizes, and cudaMallocAsync does not.
+        """
         sizes = map(_size, storages.values())
         rounded_total = sum(size + -size % BLOCK_STEP for size in sizes)
         if rounded_total <= total:
             self._step = BLOCK_STEP
 
-    def take_events(self, until: int) -> None:
+    def take_all(self, notes: list[_Note], numbers: list[int], device: str) -> None:
+        """Goes through the allocator's events and the notes between them. ``numbers`` has the event of each note."""
+        for position, (note, event) in enumerate(zip(notes, numbers, strict=True)):
+            self._take_events(until=event - 1 - position)
+            if type(note) is TensorScan:
+                self.scan(note.storages.get(device, {}), event)
+            elif type(note) is StorageFreed:
+                self._free_scanned(note.address, event)
+            else:
+                self.failed_at = event
+        self._take_events(until=self._count)
+
+    def _take_events(self, until: int) -> None:
         live = self._live
         freed_at = self._freed_at
         taken = slice(self._taken, until)
@@ -148,7 +162,7 @@ class _Pairing:
                 live[address] = position
         self._taken = until
 
-    def free_scanned(self, address: int, event: int) -> None:
+    def _free_scanned(self, address: int, event: int) -> None:
         if self._live.get(address, -1) >= self._count:
             self._freed_at[self._live.pop(address)] = event
 
@@ -223,7 +237,10 @@ class _Pairing:
 
 
 def _was_a_variable(earlier: list[StorageSlice], later: list[StorageSlice]) -> bool:
-    """A plain loop's batch is only a variable, until the model is called with it."""
+    """Tells whether an input had a variable's name at first.
+
+    A plain loop's batch is only a variable, until the model is called with it.
+    """
     return earlier[0].category == RETAINED and later[0].size == _size(earlier)
 
 

@@ -52,7 +52,10 @@ class _NodeMakers:
 
 
 class PhaseTimeline:
-    """All threads share one timeline, because the training thread waits while backward runs on another."""
+    """A timeline divides a batch into segments, each with one phase and context.
+
+    All threads share one timeline, because the training thread waits while backward runs on another.
+    """
 
     def __init__(self, spans: list[Span], start: int) -> None:
         spans = sorted(spans, key=lambda span: (span.start, -span.end))

@@ -7,7 +7,10 @@ from lightning_memviz.replay.draft import Draft
 
 
 def end_blocks_that_the_last_scan_missed(draft: Draft) -> None:
-    """A storage can be freed by resizing it to nothing, as FSDP does. No weak reference sees that."""
+    """Ends the scanned blocks that are gone at the last scan.
+
+    A storage can be freed by resizing it to nothing, as FSDP does. No weak reference sees that.
+    """
     if draft.is_exact or not draft.recording.scans:
         return
     blocks = draft.blocks
@@ -23,7 +26,10 @@ def end_blocks_that_the_last_scan_missed(draft: Draft) -> None:
 
 
 def end_blocks_where_the_total_falls(draft: Draft) -> None:
-    """A profiler has no event for a free on a thread that it does not follow, but the next total shows it."""
+    """Ends the blocks that explain a fall of the allocator's total.
+
+    A profiler has no event for a free on a thread that it does not follow, but the next total shows it.
+    """
     if draft.totals is None or not draft.is_measured:
         return
     blocks = draft.blocks

@@ -69,7 +69,10 @@ def _layer_of(node: Any, roots: Mapping[str, str], names: Collection[str]) -> st
 
 
 def _operator_of(node: Any, symbols: Mapping[str, int]) -> Operator | None:
-    """Only AOTAutograd's graphs have values. In Dynamo's own, autograd sees each operator as usual."""
+    """Returns a node's operator, with the layouts of its results.
+
+    Only AOTAutograd's graphs have values. In Dynamo's own, autograd sees each operator as usual.
+    """
     if "val" not in node.meta:
         return None
     op = _op_of(node)
@@ -81,7 +84,10 @@ def _operator_of(node: Any, symbols: Mapping[str, int]) -> Operator | None:
 
 
 def _roots(module: Any, nodes: Iterable[Any], running: str, weights: Sequence[Sequence[str]]) -> dict[str, str]:
-    """A compiled function may get modules as arguments, and then only their weights tell which they are."""
+    """Returns the layer that each variable of the graph holds.
+
+    A compiled function may get modules as arguments, and then only their weights tell which they are.
+    """
     layers_of = dict(zip(module.graph.find_nodes(op="placeholder"), weights, strict=False))
     votes: dict[str, Counter[str]] = defaultdict(Counter)
     for node in nodes:

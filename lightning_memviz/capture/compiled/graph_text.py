@@ -49,7 +49,7 @@ class Graph(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Graph:
-    """Raises ``ValueError`` if the text is not as expected."""
+    """Reads a printed graph. Raises ``ValueError`` if the text is not as expected."""
     signature = _SIGNATURE.search(text)
     if not signature:
         raise ValueError("the graph has no forward")

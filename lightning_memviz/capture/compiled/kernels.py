@@ -138,7 +138,7 @@ def _storage(sizes: str, strides: str, dtype: str, symbols: Mapping[str, int]) -
 
 
 def _reused(old: Buffer, line: int, sizes: str | None, symbols: Mapping[str, int]) -> Buffer:
-    """A kernel that works in place reads what was there before."""
+    """Returns the next use of a block. A kernel that works in place reads what was there before."""
     shaped = old.layout
     if sizes is not None and old.layout:
         shape = numbers_in(sizes, symbols)
@@ -195,7 +195,7 @@ class _Flow:
         return Kernel(line, op, nodes, outputs, allocates, is_tuned=callee.startswith("triton_"))
 
     def narrow(self, buffers: list[Buffer], wanted: set[str]) -> None:
-        """What reads a buffer later tells what it holds."""
+        """Narrows down the nodes that these buffers may hold. What reads a buffer later tells what it holds."""
         for each in buffers:
             found = (each.nodes & wanted) or (each.copied & wanted)
             if not found:

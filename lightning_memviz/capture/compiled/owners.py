@@ -145,7 +145,7 @@ def values_of(graph: Graph, lines: _Lines, weights: Mapping[str, Sequence[str]],
 def _place_with_their_users(
     graph: Graph, values: dict[str, Value], users: Mapping[str, list[str]], classes: Classes
 ) -> None:
-    """What no weight leads to, such as a mask, belongs with what uses it."""
+    """Places the nodes that have no layer yet. What no weight leads to, such as a mask, belongs with what uses it."""
     for node in reversed(graph.nodes):
         value = values[node.name]
         if value.layer is not None:
@@ -163,7 +163,9 @@ def _place_with_their_users(
 def values_of_backward(
     graph: Graph, lines: _Lines, saved: Mapping[str, Value], weights: Sequence[Sequence[str]], classes: Classes
 ) -> dict[str, Value]:
-    """A node that reads a weight, or makes its gradient, is that layer's. Any other goes by its line's class.
+    """Returns each argument and node of a backward graph by name.
+
+    A node that reads a weight, or makes its gradient, is that layer's. Any other goes by its line's class.
 
     Args:
         weights: For each result, the layers whose gradient it is.

@@ -10,7 +10,9 @@ from lightning_memviz.model.origins import Line
 
 
 def locate(quotes: Iterable[Quote], in_use: Collection[str], others: Sequence[str]) -> dict[Quote, Line]:
-    """A quote that is not found, or is found in several places, is left out.
+    """Returns the line of each quote.
+
+    A quote that is not found, or is found in several places, is left out.
 
     Args:
         in_use: The files that this process has loaded.

@@ -55,7 +55,10 @@ def layouts_of(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Layout]:
 
 
 def _unfolded(product: Node, users: Mapping[str, list[Node]]) -> Node:
-    """Inductor may add the bias before it unfolds the result."""
+    """Returns the reshape that unfolds a product, or else the product itself.
+
+    Inductor may add the bias before it unfolds the result.
+    """
     node = product
     while node.sizes == product.sizes:
         on_the_same_line = [each for each in users[node.name] if each.quote == node.quote]

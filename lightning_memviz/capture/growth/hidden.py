@@ -207,7 +207,10 @@ def _in_contexts(sizes: dict[int, Holding]) -> dict[Holder, Holding]:
 
 
 def _data_sets() -> list[Any]:
-    """Each class slows the listing down, and torch has dozens of data pipes."""
+    """Returns all data sets and loaders, but no data pipes.
+
+    Each class slows the listing down, and torch has dozens of data pipes.
+    """
     kinds = heap.with_subclasses(Dataset, DataLoader)
     return heap.instances_of([each for each in kinds if ".datapipes." not in str(each.__module__)])
 

@@ -76,7 +76,7 @@ class Sampler:
         least: int,
         may_search_libraries: Callable[[Holding], bool],
     ) -> HeapSearch:
-        """What the first search does not reach is left out of all later ones."""
+        """Searches the heap. What the first search does not reach is left out of all later ones."""
         is_first = self._older_garbage is None
         found, unreached = find_hidden(
             adapter,

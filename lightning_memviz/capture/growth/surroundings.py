@@ -13,7 +13,10 @@ from lightning_memviz.model.capture import Cache
 
 
 def queued_bytes(workers: Iterable[int]) -> int:
-    """A worker keeps the shared memory of each batch open until this process has taken it. Only Linux shows that."""
+    """Returns the bytes of the batches that wait for this process.
+
+    A worker keeps the shared memory of each batch open until this process has taken it. Only Linux shows that.
+    """
     theirs: dict[int, int] = {}
     for worker in workers:
         theirs.update(_shared_memory_of(worker))

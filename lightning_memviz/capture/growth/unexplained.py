@@ -25,7 +25,10 @@ _FEW_TENSORS = 5000  # so many are always counted, however late it is
 
 
 class UnexplainedTensors(NamedTuple):
-    """Both dicts go by the id of a tensor. Neither keeps it alive."""
+    """These are the tensors with storages that no scan has found.
+
+    Both dicts go by the id of a tensor. Neither keeps it alive.
+    """
 
     sizes: dict[int, Holding]  # the storages that it is the first to lead to, with its gradient and graph
     references: dict[int, weakref.ref[Tensor]]
@@ -137,7 +140,10 @@ def _all_tensors() -> list[Tensor]:
 
 
 def _results_first(tensor: Tensor) -> tuple[int, bool]:
-    """What a graph has saved counts for the result that keeps the graph, since no variable leads to it."""
+    """Returns a key that sorts the newest results first.
+
+    What a graph has saved counts for the result that keeps the graph, since no variable leads to it.
+    """
     if node := node_of(tensor):
         return -(sequence_nr_of(node) + 1), is_view(tensor)
     return 0, is_view(tensor)

@@ -52,7 +52,7 @@ def out_of_memory_in(exception: BaseException) -> BaseException | None:
 
 
 def read_message(error: BaseException, device: torch.device) -> FailedAllocation:
-    """The failure is on ``device``, unless the message names another."""
+    """Reads the device and the size from an error. The failure is on ``device``, unless the message names another."""
     message = str(error)
     size = None
     if request := _REQUEST.search(message):
@@ -67,7 +67,7 @@ def read_message(error: BaseException, device: torch.device) -> FailedAllocation
 
 
 def stack_of(exception: BaseException, cause: BaseException) -> Stack:
-    """The cause's own traceback begins only where it was caught."""
+    """Returns the stack down to the failed allocation. The cause's own traceback begins only where it was caught."""
     outer = list(traceback.walk_tb(exception.__traceback__))
     inner = list(traceback.walk_tb(cause.__traceback__))
     inner_frames = {frame for frame, _ in inner}
@@ -75,7 +75,10 @@ def stack_of(exception: BaseException, cause: BaseException) -> Stack:
 
 
 def current_stack(training_thread: int) -> Stack:
-    """On CUDA, backward has a thread of its own. The stack of the thread that waits for it comes first."""
+    """Returns the running stack.
+
+    On CUDA, backward has a thread of its own. The stack of the thread that waits for it comes first.
+    """
     frames = running_frames()
     if training_thread != threading.get_ident():
         frames += running_frames(training_thread)

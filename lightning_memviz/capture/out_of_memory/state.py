@@ -29,7 +29,7 @@ def call_at_each_failure(function: Callable[[int, int, int, int], None]) -> None
 
 
 def allocators_failure(index: int, size: int, limit: int, free: int) -> FailedAllocation:
-    """``limit`` is the most that torch may reserve."""
+    """Returns a failure from the allocator's figures. ``limit`` is the most that torch may reserve."""
     device = f"cuda:{index}"
     reserved = counters.read_device(torch.device(device)).reserved or 0
     below_limit = min(limit, memory_limit(index)) - reserved
@@ -64,7 +64,10 @@ def examine(
 
 
 def with_allocators_details(state: FailureState) -> FailureState:
-    """What is idle in a private pool is of no use to other tensors. This needs a snapshot, which is slow."""
+    """Returns the state with what only a snapshot tells.
+
+    What is idle in a private pool is of no use to other tensors. This needs a snapshot, which is slow.
+    """
     if state.unused is None or not has_caching_allocator(state.allocation.device):
         return state._replace(unused=None)
     snapshot = take_snapshot()

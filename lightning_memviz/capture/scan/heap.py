@@ -85,7 +85,9 @@ def _references(objects: dict[int, Any], key: int) -> int:
 
 
 def _select(test: Callable[[list[Any]], Iterable[bool]]) -> list[Any]:
-    """``test`` must be lazy, and made of built-in functions alone.
+    """Returns the objects that pass a test, among all that the collector tracks.
+
+    ``test`` must be lazy, and made of built-in functions alone.
 
     Another thread may be filling a tuple, and fails if we hold a reference to that. So the list of all objects is made,
     filtered and dropped within one call of native code, during which no other thread runs.

@@ -72,7 +72,7 @@ class _Unclaimed:
 
 
 class ScanResult:
-    """The first tensor to claim some bytes gives them their name."""
+    """A scan's result collects the names of storages. The first tensor to claim some bytes gives them their name."""
 
     def __init__(self, freed: FreedStorages | None = None) -> None:
         self._freed = freed
@@ -199,7 +199,10 @@ class ScanResult:
 def _one_slice(
     layer: str, category: int, name: str, size: int, unsharded: int, shape: torch.Size, dtype: torch.dtype
 ) -> list[StorageSlice]:
-    """Every scan finds the same weights and state. Made anew each time, their names would set off full collections."""
+    """Returns the name of a whole storage, from a cache.
+
+    Every scan finds the same weights and state. Made anew each time, their names would set off full collections.
+    """
     found = layout(shape, dtype)
     if found.size != size:
         return [StorageSlice(layer, category, name, size, unsharded)]

@@ -317,7 +317,7 @@ def _claim_shard(result: ScanResult, tensor: Tensor, shard: Shard, category: int
 
 
 def _tensors_within(value: Any) -> list[Tensor]:
-    """LBFGS keeps lists in its state, and Shampoo keeps dicts and objects."""
+    """Returns the tensors in a value. LBFGS keeps lists in its state, and Shampoo keeps dicts and objects."""
     if type(value) in (int, float):
         return []
     found: list[Tensor] = []

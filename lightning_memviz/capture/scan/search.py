@@ -112,7 +112,7 @@ class Search:
         return added
 
     def _is_users(self, value: Any) -> bool:
-        """The libraries' code is put aside for the second step."""
+        """Tells whether the first step follows a value. The libraries' code is put aside for the second step."""
         if not callable(value):
             return True
         if id(value) in self._library_code or _is_library_code(value):
@@ -279,7 +279,10 @@ def _namespace(module: Any) -> dict[str, Any]:
 
 
 def _is_library_code(value: Any) -> bool:
-    """A library's class or function leads to all of that library."""
+    """Tells whether a value is a library's class or function.
+
+    That leads to all of that library.
+    """
     kind = type(value)
     if kind is types.FunctionType:
         return is_installed(value.__code__.co_filename)

@@ -24,7 +24,7 @@ class Views:
         self._storages: dict[int, _Storage] = {}  # by address
 
     def add(self, path: AttributePath, tensor: Tensor, claimed: int) -> None:
-        """``claimed`` is how much of its storage had no name before."""
+        """Notes a kept tensor. ``claimed`` is how much of its storage had no name before."""
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
             return
         is_small = tensor.nbytes < _LARGEST_SHARE * claimed

@@ -120,7 +120,10 @@ class Walker:
         self.walked = Walked()
 
     def walk(self, roots: Iterable[tuple[AttributePath, Any]], modules_of_model: Iterable[Any] = ()) -> None:
-        """Each root is reached only under its own name. Large containers come last, and take turns."""
+        """Walks from these roots.
+
+        Each root is reached only under its own name. Large containers come last, and take turns.
+        """
         fresh = []
         modules = {id(each): each for each in modules_of_model}
         for path, value in roots:

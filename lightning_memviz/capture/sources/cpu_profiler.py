@@ -37,7 +37,10 @@ _of_this_thread = threading.local()
 
 
 class CpuProfiler(EventSource):
-    """A session belongs to the thread that started it. torch crashes if that thread ends before the session does."""
+    """This source records the CPU's events in sessions of torch's profiler.
+
+    A session belongs to the thread that started it. torch crashes if that thread ends before the session does.
+    """
 
     running: "CpuProfiler | None" = None
 
@@ -72,7 +75,10 @@ class CpuProfiler(EventSource):
 
     @override
     def check(self, expected_events: int) -> None:
-        """torch needs far more memory for an event than we do, and cannot count them. So the session starts anew."""
+        """Reads the events so far.
+
+        torch needs far more memory for an event than we do, and cannot count them. So the session starts anew.
+        """
         hide_warning_of_stopping()
         self.stop()
         self._raise_if_lost(expected_events)
@@ -149,7 +155,10 @@ def _is_another_in_use() -> bool:
 
 
 class _ThreadEnd:
-    """Python frees a thread's local data as the last thing that it does on that thread."""
+    """This object stops a thread's session when that thread ends.
+
+    Python frees a thread's local data as the last thing that it does on that thread.
+    """
 
     def __init__(self) -> None:
         finalizer = weakref.finalize(self, _stop_session_of, threading.get_ident())
@@ -163,7 +172,10 @@ def _stop_session_of(thread: int) -> None:
 
 @functools.cache
 def _follow_forks() -> None:
-    """A DataLoader worker would inherit the session, and record for as long as it lives."""
+    """Pauses the session around each fork.
+
+    A DataLoader worker would inherit the session, and record for as long as it lives.
+    """
     paused: list[CpuProfiler] = []
 
     def before_fork() -> None:

@@ -32,7 +32,10 @@ _MAX_CHOICES = 15  # all that four pools have
 
 
 class CudaHistory(EventSource):
-    """A process has one history, and turning it off erases it. So one that the user records is only read."""
+    """This source reads the history of the CUDA allocator.
+
+    A process has one history, and turning it off erases it. So one that the user records is only read.
+    """
 
     clock = _SINCE_IMPORT
 
@@ -92,7 +95,10 @@ class CudaHistory(EventSource):
         return devices
 
     def _read_devices(self, snapshot: allocator_history.Snapshot, allocated_bytes: int) -> dict[str, DeviceEvents]:
-        """If the sizes fall short of the allocator's counter, that counter tells which pools do not split."""
+        """Returns the events of each device.
+
+        If the sizes fall short of the allocator's counter, that counter tells which pools do not split.
+        """
         since_us = 0
         if self._users_since is not None:
             since_us = self.clock(self._users_since) // 1000
@@ -112,7 +118,10 @@ class CudaHistory(EventSource):
         return sum(size for size in recorded.sizes() if size > 0)
 
     def _check_against(self, counts: counters.EventCounts, recorded: DeviceEvents) -> None:
-        """The allocator's counters tell whether the history has all of the batch."""
+        """Raises ``NotRecorded`` if events are missing.
+
+        The allocator's counters tell whether the history has all of the batch.
+        """
         before = self._counts_at_start
         sizes = [size for size in recorded.sizes() if size > 0]
         frees = len(recorded.events) - len(sizes)

@@ -90,7 +90,10 @@ class DDP(Strategy):
 
 
 def _sparse_bytes(ddp: nn.Module) -> int:
-    """A sparse gradient is listed as a bucket of its own, which holds nothing."""
+    """Returns the bytes of the sparse embeddings.
+
+    A sparse gradient is listed as a bucket of its own, which holds nothing.
+    """
     embeddings = (module for module in ddp.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
     return sum(each.weight.nbytes for each in embeddings if each.sparse and each.weight.requires_grad)
 
@@ -129,7 +132,7 @@ def _named_buckets(draft: Draft) -> Ints:
 
 
 def _find_among_unnamed(draft: Draft, buckets: _Buckets, missing: int) -> list[int]:
-    """Blocks with a size that DDP lists come first, and then the largest."""
+    """Returns the old blocks that are buckets. Blocks with a size that DDP lists come first, and then the largest."""
     sizes = draft.blocks.requested.tolist()
     listed = {*buckets.first_sizes, *buckets.rebuilt_sizes}
     outdated = []
@@ -148,7 +151,10 @@ def _find_among_unnamed(draft: Draft, buckets: _Buckets, missing: int) -> list[i
 
 
 def _find_rebuilt(draft: Draft, total: int) -> list[int]:
-    """New buckets are allocated in a row, have no owner, outlive the batch, and add up to the size of the old."""
+    """Returns the blocks of the rebuilt buckets.
+
+    New buckets are allocated in a row, have no owner, outlive the batch, and add up to the size of the old.
+    """
     blocks = draft.blocks
     sizes = blocks.requested.tolist()
     ownerless = draft.unnamed()

@@ -35,7 +35,7 @@ class DeepSpeed(Strategy):
 
     @cached_property
     def _optimizers(self) -> list[Zero]:
-        """An engine is not deleted in mid-batch: its hooks keep it alive."""
+        """Returns each engine's optimizer. An engine is not deleted in mid-batch: its hooks keep it alive."""
         wrappers = (module for _, module in self.layers.modules if id(module) in self.layers.wrappers)
         return [Zero(module) for module in wrappers if is_engine(module)]
 
@@ -101,7 +101,10 @@ class DeepSpeed(Strategy):
 
     @override
     def repair(self, draft: Draft) -> None:
-        """ZeRO 1 and 2 keep their buckets only for one backward. gloo may hide that they were freed."""
+        """Names the buckets, and ends those whose free was lost.
+
+        ZeRO 1 and 2 keep their buckets only for one backward. gloo may hide that they were freed.
+        """
         blocks = draft.blocks
         running = draft.running
         may_be_bucket = draft.unnamed() & (running.activity[blocks.allocated_at] == Activity.SHARDING)

@@ -59,7 +59,10 @@ class FSDP(Strategy, Generic[_Unit]):
         self._name_roles(draft, chosen, is_gradient)
 
     def _name_roles(self, draft: Draft, chosen: Mask, is_gradient: Mask) -> None:
-        """A gathered weight keeps its shape while its storage is freed. A whole gradient has its weight's shape."""
+        """Tells what each of FSDP's blocks at the peak is for.
+
+        A gathered weight keeps its shape while its storage is freed. A whole gradient has its weight's shape.
+        """
         blocks = draft.blocks
         running = draft.running
         shapes = self._whole_layouts(draft)

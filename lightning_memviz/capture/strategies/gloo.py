@@ -7,7 +7,9 @@ from lightning_memviz.replay.phases import Activity
 
 
 def end_lost_buffers(draft: Draft) -> None:
-    """A free is not recorded when one of gloo's threads drops the last reference.
+    """Ends the buffers of collectives whose free was lost.
+
+    A free is not recorded when one of gloo's threads drops the last reference.
 
     That happens only if the caller let go first, which is mostly right after the collective. So such a block is taken
     to end with the communication that allocated it.

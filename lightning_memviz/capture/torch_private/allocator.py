@@ -36,7 +36,10 @@ def take_snapshot() -> dict[str, Any]:
 
 
 def current_segments() -> list[dict[str, Any]]:
-    """Newer torch can leave out the history, which takes seconds to read if the user has recorded much."""
+    """Returns the allocator's segments.
+
+    Newer torch can leave out the history, which takes seconds to read if the user has recorded much.
+    """
     found: list[dict[str, Any]]
     if "include_traces" in torch.cuda.memory_snapshot.__code__.co_varnames:
         found = torch.cuda.memory_snapshot(include_traces=False)

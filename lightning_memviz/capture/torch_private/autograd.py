@@ -116,7 +116,10 @@ def results_of(node: Any) -> list[Any]:
 
 
 def reference_to_node(hook: RemovableHandle) -> weakref.ref[Any]:
-    """A node takes no weak reference, but its dict of hooks does. That lives as long as the node, even when empty."""
+    """Returns a weak reference that dies with the hook's node.
+
+    A node takes no weak reference, but its dict of hooks does. That lives as long as the node, even when empty.
+    """
     reference: weakref.ref[Any] = hook.hooks_dict_ref
     return reference
 
@@ -202,7 +205,10 @@ class _HookCalled(Exception):
 
 
 def _unpack_without_hooks(node: Any, raw_name: str) -> list[Any]:
-    """Older torch shows a saved tensor only by unpacking it, which could rerun a checkpoint. So we stop any call."""
+    """Returns the tensors in one slot, unless that would call Python code.
+
+    Older torch shows a saved tensor only by unpacking it, which could rerun a checkpoint. So we stop any call.
+    """
 
     def refuse(frame: Any, event: str, arg: Any) -> None:
         if event == "call":

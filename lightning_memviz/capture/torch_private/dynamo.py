@@ -63,7 +63,10 @@ def _skip(code: types.CodeType) -> None:
 
 
 def hide_patches_from_dynamo() -> None:
-    """All patches share a few functions, which Dynamo would compile again for each target."""
+    """Hides the functions that relay our patches.
+
+    All patches share a few functions, which Dynamo would compile again for each target.
+    """
     for code in (*patching.relaying_code(), Guard.run.__code__):
         _skip(code)
 

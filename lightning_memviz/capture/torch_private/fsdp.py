@@ -74,7 +74,7 @@ class ShardedUnit(NamedTuple):
     unreduced: list[Tensor]
 
     def whole_shapes(self) -> list[_Shaped]:
-        """A weight that is padded is gathered into a flat tensor."""
+        """Returns the shapes of the gathered weights. A weight that is padded is gathered into a flat tensor."""
         found = []
         for parameter in self.group.fsdp_params:
             for output in parameter.all_gather_outputs:

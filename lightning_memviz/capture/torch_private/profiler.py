@@ -37,7 +37,10 @@ def start_profiler() -> None:
 
 
 def prepare_kineto() -> None:
-    """Kineto has one trace for the whole process. Each session that stops ends it, and crashes if there is none."""
+    """Gives Kineto a new trace.
+
+    Kineto has one trace for the whole process. Each session that stops ends it, and crashes if there is none.
+    """
     quieten = "KINETO_LOG_LEVEL" not in os.environ  # read on first use; otherwise each session prints two lines
     if quieten:
         os.environ["KINETO_LOG_LEVEL"] = "6"
@@ -69,7 +72,10 @@ def stop_profiler() -> Any:
 
 
 def stop_kinetos_thread() -> None:
-    """Kineto's first use starts a thread that polls for settings. A forked child would hang on it at exit."""
+    """Stops Kineto's thread.
+
+    Kineto's first use starts a thread that polls for settings. A forked child would hang on it at exit.
+    """
     if "KINETO_USE_DAEMON" in os.environ:  # then the thread is the user's
         return
     library = ctypes.CDLL(C.__file__)
@@ -81,7 +87,10 @@ def stop_kinetos_thread() -> None:
 
 
 def hide_warning_of_stopping() -> None:
-    """Inside an autograd function, torch's C++ warnings become Python's. A new filter resets those shown once."""
+    """Hides the warning that torch gives when our session stops.
+
+    Inside an autograd function, torch's C++ warnings become Python's. A new filter resets those shown once.
+    """
     if not any(getattr(message, "pattern", None) == _NO_COPY_IN_KINETO for _, message, *_ in warnings.filters):
         warnings.filterwarnings("ignore", _NO_COPY_IN_KINETO)
 
@@ -112,7 +121,10 @@ def _is_waiting(profile: Any) -> bool:
 
 
 def read_host_events(result: Any, into: DeviceEvents) -> None:
-    """This loop is most of a traced batch's cost, and each attribute read crosses into C++: read few."""
+    """Reads the allocations, frees and failures of a session.
+
+    This loop is most of a traced batch's cost, and each attribute read crosses into C++: read few.
+    """
     allocation = C._profiler._ExtraFields_Allocation
     failure = C._profiler._ExtraFields_OutOfMemory
     # Through their getters, the fields are read without a look-up in the class each time.

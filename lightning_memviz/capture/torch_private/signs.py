@@ -27,7 +27,9 @@ OnCall = Callable[[nn.Module, FrameType], Callable[..., Any] | None]
 
 
 class ModuleCalls:
-    """Each call of a module begins by reading this attribute, which is None unless it was compiled in place.
+    """This descriptor takes the place of ``Module._compiled_call_impl``.
+
+    Each call of a module begins by reading this attribute, which is None unless it was compiled in place.
 
     The listener gets each outermost call, unless ``is_quiet`` is set. It may return a function to run in its place.
     """
@@ -76,7 +78,10 @@ def arguments_of(call: FrameType) -> tuple[Any, Any]:
 
 
 def after_a_traced_call(call: FrameType, listener: Callable[[Any], None]) -> None:
-    """The listener gets the result, unless the call fails or a debugger has the trace function."""
+    """Calls a listener when a traced call returns.
+
+    The listener gets the result, unless the call fails or a debugger has the trace function.
+    """
     own = call.f_trace
     tell = outside_dynamo(listener)
 
@@ -105,7 +110,10 @@ def _is_recording_a_graph() -> bool:
 
 
 def before_each_backward(listener: Callable[[], None]) -> patching.Patch:
-    """``torch.autograd.grad`` does not count, and nor does a backward inside another."""
+    """Calls a listener before each backward.
+
+    ``torch.autograd.grad`` does not count, and nor does a backward inside another.
+    """
 
     @outside_dynamo
     def tell(caller: FrameType) -> None:
@@ -125,7 +133,7 @@ def before_each_backward(listener: Callable[[], None]) -> patching.Patch:
 
 
 def after_method(target: patching.Target, listener: Callable[[Any], None]) -> None:
-    """The listener gets the object after each call, unless Dynamo is tracing that."""
+    """Patches a method. The listener gets the object after each call, unless Dynamo is tracing that."""
     tell = outside_dynamo(listener)
 
     def call(method: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -44,7 +44,10 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def has_address(tensor: Tensor) -> bool:
-    """A wrapper of ``torch.func`` has no address, and neither has a tangent that is all zero."""
+    """Tells whether a tensor has memory at an address.
+
+    A wrapper of ``torch.func`` has no address, and neither has a tangent that is all zero.
+    """
     try:
         return bool(C._has_storage(tensor) and tensor.untyped_storage().data_ptr())
     except RuntimeError as error:

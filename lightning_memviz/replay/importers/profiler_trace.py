@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -135,7 +136,7 @@ class _Reader:
         return capture
 
     def _step_ranges(self, other_times: list[int]) -> list[_ProfilerStep]:
-        times = sorted(event.time for events in self._memory.values() for event in events)
+        times = sorted(event.time for event in chain.from_iterable(self._memory.values()))
         first = min([times[0], *other_times])
         steps = sorted(self._steps)
         if not steps:
@@ -147,7 +148,7 @@ class _Reader:
         return [_ProfilerStep(start, end, step) for start, (_, end, step) in zip(starts, steps, strict=False)]
 
     def _recording_of_step(self, steps: list[_ProfilerStep], index: int, spans: list[Span]) -> Recording:
-        """A step lasts until the next one starts."""
+        """Returns the recording of one step. A step lasts until the next one starts."""
         start, end, _ = steps[index]
         # Lightning's profiler ends a step after forward, so the steps on either side are needed to read this one.
         spans_from = steps[max(index - 1, 0)].start
@@ -171,7 +172,10 @@ class _Reader:
         return recording
 
     def _module_spans(self) -> list[Span]:
-        """Lightning's profiler gives the user's own names. Stacks give class names, to be joined into paths."""
+        """Returns the calls of layers.
+
+        Lightning's profiler gives the user's own names. Stacks give class names, to be joined into paths.
+        """
         named = [module for module in self._modules if module.label.startswith(_LIGHTNING_MODULE)]
         self._operators.sort()
         spans: list[Span] = []

@@ -73,7 +73,10 @@ def _capture(snapshot: Snapshot, name: str) -> tuple[Capture, list[FailedAllocat
 
 
 class _LongLivedBlocks:
-    """No scan names the model's state here. It is what outlives the phase that allocated it, but for activations."""
+    """This pass finds the model's state.
+
+    No scan names it here. It is what outlives the phase that allocated it, but for activations.
+    """
 
     def __init__(self, changes: list[PhaseChange]) -> None:
         self._changes = changes
@@ -122,7 +125,10 @@ def _phase_changes(entries: list[dict[str, Any]], times: list[int]) -> list[Phas
 
 
 def _phase_of(frames: list[dict[str, Any]]) -> int:
-    """The innermost frame comes first. Backward has a thread of its own, whose stack does not begin in a script."""
+    """Returns the phase that a stack is in.
+
+    The innermost frame comes first. Backward has a thread of its own, whose stack does not begin in a script.
+    """
     python = [frame for frame in frames if frame["filename"].endswith((".py", ">"))]
     paths = [frame["filename"].replace("\\", "/") for frame in python]
     if not python or "/torch/" in paths[-1]:
