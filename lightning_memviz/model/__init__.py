@@ -1,1 +1,1 @@
-"""Plain data: events, the block table, a capture, a failure, findings, the tree and units."""
+"""This package holds plain data: events, the block table, a capture, a failure, findings, the tree and units."""

@@ -1,4 +1,4 @@
-"""The block table: every block of memory that one device held during one batch.
+"""The block table lists every block of memory that one device held during one batch.
 
 Time is counted in events. Event 0 is the start of the batch, and each allocation, free or tensor scan is one more.
 A block is held after each event ``e`` with ``allocated_at <= e < freed_at``.
@@ -22,7 +22,7 @@ MAX_NUMBER = 2**53  # sums are made in doubles, in NumPy and in the page
 
 
 def narrow(values: Column) -> Column:
-    """Rank 0 keeps every rank's tables, so they must be small."""
+    """Returns the values in their narrowest type. Rank 0 keeps every rank's tables, so they must be small."""
     return values.astype(np.min_scalar_type(values.max(initial=0)))
 
 
@@ -31,25 +31,30 @@ def widen(values: Column) -> Ints:
 
 
 def as_ints(values: list[int]) -> Ints:
-    """Faster than ``np.array``."""
+    """Makes an array of a list, faster than ``np.array`` does."""
     return np.fromiter(values, np.int64, len(values))
 
 
 def sums(groups: Column, size: Ints, count: int) -> Ints:
-    """The total size in each of ``count`` groups."""
+    """Returns the total size in each of ``count`` groups."""
     return np.bincount(groups, size, count).astype(np.int64)
 
 
 class _ComparedByValue:
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and all(
-            np.array_equal(value, vars(other)[name]) if isinstance(value, np.ndarray) else value == vars(other)[name]
-            for name, value in vars(self).items()
-        )
+        if type(other) is not type(self):
+            return False
+        return all(_are_equal(value, vars(other)[name]) for name, value in vars(self).items())
+
+
+def _are_equal(value: Any, other: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return np.array_equal(value, other)
+    return bool(value == other)
 
 
 class Columns(_ComparedByValue):
-    """A dataclass whose fields are arrays of one length."""
+    """This is the base of a dataclass whose fields are arrays of one length."""
 
     def map(self, function: Callable[[Column], Column]) -> Self:
         return type(self)(**{name: function(column) for name, column in vars(self).items()})
@@ -63,7 +68,7 @@ class Columns(_ComparedByValue):
 
 @dataclass(eq=False)
 class Blocks(Columns):
-    """One entry a block."""
+    """These columns have one entry for each block."""
 
     size: Column
     allocated_at: Column
@@ -91,25 +96,27 @@ class Blocks(Columns):
 
 
 class Lifetimes(NamedTuple):
-    """Blocks as they would be after some change. Their lifetimes may begin and end between two events."""
+    """Lifetimes are blocks as they would be after some change. They may begin and end between two events."""
 
     size: Ints
     allocated_at: Ints | Floats
     freed_at: Ints | Floats
 
     def totals(self, event_count: int) -> Ints:
-        """The bytes held after each event. Only for lifetimes that begin and end at events."""
-        allocated, freed = (sums(each, self.size, event_count + 1) for each in (self.allocated_at, self.freed_at))
+        """Returns the bytes that are held after each event. The lifetimes must begin and end at events."""
+        allocated = sums(self.allocated_at, self.size, event_count + 1)
+        freed = sums(self.freed_at, self.size, event_count + 1)
         return np.cumsum(allocated - freed)[:event_count]
 
     def peak(self) -> int:
         order = np.argsort(np.concatenate([self.freed_at, self.allocated_at]), kind="stable")
-        return int(np.cumsum(np.concatenate([-self.size, self.size])[order]).max(initial=0))
+        changes = np.concatenate([-self.size, self.size])[order]
+        return int(np.cumsum(changes).max(initial=0))
 
 
 @dataclass(eq=False)
 class PhaseSegments(Columns):
-    """One entry for each run of events with the same phase and the same running layer."""
+    """These columns have one entry for each run of events with the same phase and the same running layer."""
 
     start: Column
     phase: Column  # a position in PHASES
@@ -122,7 +129,7 @@ def _empty() -> Column:
 
 @dataclass(eq=False)
 class ReservedSteps(Columns):
-    """One entry each time that the allocator's reserved total changes. It is empty where there is no such total."""
+    """These columns have one entry for each change of the allocator's reserved total, if it has such a total."""
 
     start: Column = field(default_factory=_empty)
     size: Column = field(default_factory=_empty)
@@ -133,7 +140,7 @@ def _one_zero() -> Column:
 
 
 class Description(NamedTuple):
-    """What a block is, and where it was made. What is not known is empty."""
+    """A description says what a block is, and where it was made. What is not known is empty."""
 
     op: str = ""
     shape: str = ""
@@ -150,7 +157,10 @@ class Description(NamedTuple):
 
 @dataclass(eq=False)
 class Descriptions(Columns):
-    """One entry for each different ``Description``, as positions in the table's `texts`. The first is all empty."""
+    """These columns have one entry for each different ``Description``.
+
+    The values are positions in the table's `texts`. The first entry is all empty.
+    """
 
     op: Column = field(default_factory=_one_zero)
     shape: Column = field(default_factory=_one_zero)
@@ -178,6 +188,10 @@ class BlockTable(_ComparedByValue):
     texts: list[str] = field(default_factory=lambda: [""])  # the first is ""
 
     def described(self) -> list[Description]:
-        """The descriptions with their texts."""
-        columns = (getattr(self.descriptions, name).tolist() for name in Description._fields)
-        return [Description(*(self.texts[text] for text in row)) for row in zip(*columns, strict=True)]
+        """Returns the descriptions with their texts."""
+        columns = [getattr(self.descriptions, name).tolist() for name in Description._fields]
+        described = []
+        for row in zip(*columns, strict=True):
+            texts = [self.texts[position] for position in row]
+            described.append(Description(*texts))
+        return described

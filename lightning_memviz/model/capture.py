@@ -1,4 +1,4 @@
-"""What one rank records of a run. ``store.schema`` says how it is written to a file."""
+"""A capture is what one rank records of a run. ``store.schema`` says how it is written to a file."""
 
 import time
 import uuid
@@ -13,12 +13,12 @@ from lightning_memviz.model.labels import EPOCH_END, HOST
 from lightning_memviz.model.plan import Plan
 from lightning_memviz.model.position import Position
 
-_MAX_GAPS = 32
+_MAX_GAPS = 32  # a gap can name a step, so a long run could add them without end
 
 
 @dataclass
 class Trace:
-    """One traced batch."""
+    """A trace is all that is kept of one traced batch."""
 
     index: int
     position: Position
@@ -29,7 +29,7 @@ class Trace:
 
     @property
     def is_epoch_end(self) -> bool:
-        """It is no batch, but the hooks that follow an epoch."""
+        """Tells whether this trace is of the hooks that follow an epoch, and not of a batch."""
         return self.position.stage.endswith(EPOCH_END)
 
     @property
@@ -38,7 +38,7 @@ class Trace:
 
 
 class Sample(NamedTuple):
-    """The counters at one moment of the run."""
+    """A sample holds the counters at one moment of the run."""
 
     stage: str
     step: int
@@ -54,7 +54,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class CounterPeak:
-    """The run's peak on its device, as the allocator's counter gave it."""
+    """This is the run's peak on its device, as the allocator's counter gave it."""
 
     size: int
     when: str  # such as "before the first batch"
@@ -62,7 +62,7 @@ class CounterPeak:
 
 @dataclass(frozen=True)
 class Point:
-    """What was held when the user asked."""
+    """A point says what was held when the user asked."""
 
     label: str
     step: int
@@ -70,7 +70,7 @@ class Point:
 
 
 class KeptView(NamedTuple):
-    """An attribute whose tensors view only a small part of their storages."""
+    """A kept view is an attribute whose tensors view only a small part of their storages."""
 
     layer: str
     tensor: str
@@ -87,7 +87,7 @@ class DenseEmbedding:
 
 @dataclass(frozen=True)
 class Waiting:
-    """The most that was seen on the host, outside the batch that was running."""
+    """These figures are the most that was seen on the host, outside the batch that was running."""
 
     queued_bytes: int = 0  # in the shared memory of the DataLoader's workers
     pinned_bytes: int = 0
@@ -102,7 +102,7 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Cache:
-    """The caching allocator, when it was last seen to have grown."""
+    """These figures describe the caching allocator, when it was last seen to have grown."""
 
     reserved_bytes: int
     streams: int
@@ -116,7 +116,7 @@ class ScannedSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Growth:
-    """The bytes of a holder that a finding names, at each scan."""
+    """A growth lists the bytes, at each scan, of a holder that a finding names."""
 
     location: str
     scans: list[ScannedSize]
@@ -131,7 +131,7 @@ class Card:
 
 @dataclass
 class Setup:
-    """What the findings and the report need to know of the job."""
+    """The setup is what the findings and the report need to know of the job."""
 
     model: str = ""
     strategy: str = ""
@@ -169,7 +169,7 @@ class Setup:
 
 @dataclass
 class Capture:
-    """All that one rank recorded."""
+    """A capture is all that one rank recorded."""
 
     run_id: str
     started: float
@@ -191,11 +191,13 @@ class Capture:
     @classmethod
     def new(cls, rank: int, world_size: int) -> "Capture":
         now = time.time()
-        started = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(now))}.{int(now % 1 * 1e6):06d}"
-        return cls(f"{started}-{uuid.uuid4().hex[:8]}", now, rank, world_size)
+        date = time.strftime("%Y%m%dT%H%M%S", time.gmtime(now))
+        microseconds = int(now % 1 * 1e6)
+        run_id = f"{date}.{microseconds:06d}-{uuid.uuid4().hex[:8]}"
+        return cls(run_id, now, rank, world_size)
 
     def copy(self) -> "Capture":
-        """One that stays as it is while the run goes on."""
+        """Returns a copy that stays as it is while the run goes on."""
         return replace(
             self,
             setup=replace(self.setup),

@@ -1,4 +1,4 @@
-"""Readings of a device's counters, and of a process's."""
+"""These classes hold readings of the counters of a device and of a process."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ class DeviceCounters(NamedTuple):
 
     @property
     def outside(self) -> int | None:
-        """What is in use on the device and is not torch's: the context, NCCL's buffers, other processes."""
-        return None if self.used is None or self.reserved is None else max(self.used - self.reserved, 0)
+        """Returns the bytes in use on the device that are not torch's: the context, NCCL's buffers, other processes."""
+        if self.used is None or self.reserved is None:
+            return None
+        return max(self.used - self.reserved, 0)
 
 
 class ProcessMemory(NamedTuple):

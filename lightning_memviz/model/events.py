@@ -1,4 +1,4 @@
-"""What is recorded of one batch, and is then replayed. None of it is stored.
+"""These classes hold what is recorded of one batch, and is then replayed. None of it is stored.
 
 All times are nanoseconds on one clock.
 """
@@ -15,7 +15,7 @@ MAX_EVENTS = 150_000  # in one batch. With their spans, reading and replaying th
 
 
 class Event(NamedTuple):
-    """An allocation or a free."""
+    """An event is an allocation or a free."""
 
     time: int
     address: int
@@ -62,7 +62,10 @@ class Span:
 
 @dataclass(slots=True)
 class LayerCall(Span):
-    """A module's forward. It made the autograd nodes from ``first_node`` up to, but not including, ``next_node``."""
+    """A layer call is a module's forward.
+
+    It made the autograd nodes from ``first_node`` up to, but not including, ``next_node``.
+    """
 
     layer: str
     first_node: int
@@ -72,7 +75,7 @@ class LayerCall(Span):
 
 @dataclass(slots=True)
 class BackwardNode(Span):
-    """An autograd node, running in backward. One that only accumulates a gradient has no sequence number."""
+    """An autograd node runs in backward. One that only accumulates a gradient has no sequence number."""
 
     number: int | None
 
@@ -86,7 +89,7 @@ class Sharding(Span):
 
 @dataclass(slots=True)
 class Collective(Span):
-    """A collective operator, whose result may live on as an activation."""
+    """A collective operator runs. Its result may live on as an activation."""
 
 
 @dataclass(slots=True)
@@ -96,7 +99,7 @@ class OptimizerStep(Span):
 
 @dataclass(slots=True)
 class PhaseChange(Span):
-    """An instant at which the front end says which phase begins."""
+    """A phase change is an instant at which the front end says which phase begins."""
 
     phase: int
 
@@ -109,7 +112,7 @@ RESULT = -1
 
 @dataclass(slots=True)
 class StorageSlice:
-    """Bytes of one storage that have one name. Most storages are one slice."""
+    """A storage slice is the bytes of one storage that have one name. Most storages are one slice."""
 
     layer: str
     category: int
@@ -155,14 +158,14 @@ class Recording:
 
 
 class ScannedMemory(NamedTuple):
-    """One device's, at one instant."""
+    """This is what a scan found on one device, at one instant."""
 
     storages: list[list[StorageSlice]]
     allocated: int | None  # the allocator's own count, where it keeps one
 
 
 class FailureState(NamedTuple):
-    """What is recorded when an allocation fails."""
+    """The failure state is what is recorded when an allocation fails."""
 
     allocation: FailedAllocation
     scanned: ScannedMemory

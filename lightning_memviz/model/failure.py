@@ -1,4 +1,4 @@
-"""A run that ran out of memory. The attributes' names are keys of the capture format."""
+"""A failure describes a run that ran out of memory. The attributes' names are keys of the capture format."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from lightning_memviz.model.position import Position
 
 @dataclass(frozen=True)
 class FailedAllocation:
-    """What is not known is None or empty."""
+    """This is the request that the allocator could not serve. What is not known is None or empty."""
 
     device: str
     size: int | None
@@ -34,7 +34,10 @@ class LikeTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class HeldSummary:
-    """What was held at one instant. Each list has the largest first, and only that of the categories is whole."""
+    """This summary says what was held at one instant.
+
+    Each list has the largest first. Only the list of the categories is whole.
+    """
 
     traced: bool  # False if it is from a tensor scan
     categories: list[tuple[str, int]]
@@ -51,7 +54,7 @@ class TracedPeak:
 
 @dataclass(frozen=True)
 class IdleMemory:
-    """What no tensor was using when the allocation failed."""
+    """Idle memory is what no tensor was using when the allocation failed."""
 
     unused: int  # reserved by torch
     free: int  # on the device

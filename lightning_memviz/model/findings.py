@@ -21,7 +21,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Kept:
-    """What a holder keeps alive. Each other figure is a part of the size."""
+    """These figures say what a holder keeps alive. Each other figure is a part of the size."""
 
     size: int
     graph: int = 0  # kept alive by autograd graphs
@@ -33,7 +33,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class TimeLeft:
-    """Until the device is full."""
+    """The time left is how long the run can go on until the device is full."""
 
     batches: int
     seconds: float
@@ -41,7 +41,7 @@ class TimeLeft:
 
 @dataclass(frozen=True)
 class Pace:
-    """What the growth follows more closely than it does the batches."""
+    """A pace names what the growth follows more closely than it follows the batches."""
 
     follows: Literal["epoch", "shape"]
     size: int  # for each
@@ -59,7 +59,7 @@ class HolderLeak:
 
 @dataclass(frozen=True)
 class GraphLeak:
-    """An autograd graph that gets longer."""
+    """A graph leak is an autograd graph that gets longer."""
 
     path: str
     stage: str
@@ -94,7 +94,7 @@ class PileUp:
 
 @dataclass(frozen=True)
 class BufferPile:
-    """NumPy arrays or byte strings."""
+    """A buffer pile is a holder of NumPy arrays or byte strings."""
 
     path: str
     count: int
@@ -103,7 +103,7 @@ class BufferPile:
 
 @dataclass(frozen=True)
 class ProcessGrowth:
-    """Of the main process. At most one of the two causes is given."""
+    """The main process grows. At most one of the two causes is given."""
 
     growth: int
     batches: int
@@ -123,7 +123,7 @@ class WorkerGrowth:
 
 @dataclass(frozen=True)
 class Unused:
-    """Tensors that the run does not use."""
+    """These details describe tensors that the run does not use."""
 
     cause: Literal["variable", "earlier garbage", "unknown holder", "garbage of batches"]
     size: int
@@ -136,6 +136,6 @@ class Unused:
 
 @dataclass(frozen=True)
 class Verbatim:
-    """From a capture of version 1 or 2, which has the sentences and not the figures."""
+    """These details come from a capture of version 1 or 2, which has the sentences and not the figures."""
 
     sentences: list[str]

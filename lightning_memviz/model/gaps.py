@@ -1,4 +1,4 @@
-"""What a real run could not measure. `report/sentences/gaps.py` has the words for each kind."""
+"""A gap is something that a real run could not measure. `report/sentences/gaps.py` has the words for each kind."""
 
 from dataclasses import dataclass
 from enum import Enum

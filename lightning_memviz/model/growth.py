@@ -1,4 +1,4 @@
-"""What is measured between batches to find memory that is held or growing. None of it is stored."""
+"""These classes hold what is measured between batches, to find held or growing memory. None of it is stored."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -34,13 +34,14 @@ class Holding:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         if other.on_devices:
             self.on_devices += other.on_devices
-        self.oldest, self.kind = self.oldest or other.oldest, self.kind or other.kind
+        self.oldest = self.oldest or other.oldest
+        self.kind = self.kind or other.kind
         self.is_managed |= other.is_managed
 
 
 @dataclass
 class GrowthSample:
-    """What each holder had at one time, with the counters."""
+    """A growth sample says what each holder had at one time, with the counters."""
 
     batches: dict[str, int]  # finished so far, by stage
     held: dict[str, Holding]  # by path
@@ -81,7 +82,7 @@ class Holder(NamedTuple):
 
 @dataclass
 class HeapSearch:
-    """The tensors that no attribute of the run leads to."""
+    """A heap search finds the tensors that no attribute of the run leads to."""
 
     held: dict[Holder, Holding] = field(default_factory=dict)
     garbage: Holding = field(default_factory=Holding)

@@ -1,4 +1,4 @@
-"""All ranks' captures as one job, with a summary of each traced batch."""
+"""A job is the captures of all ranks, with a summary of each traced batch."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ from lightning_memviz.model.view import TableView
 
 @dataclass(frozen=True, eq=False)
 class TracedBatch:
-    """One traced batch on one device of one rank."""
+    """This summarises one traced batch on one device of one rank."""
 
     capture: Capture
     trace: Trace
@@ -32,9 +32,16 @@ class TracedBatch:
     @classmethod
     def of(cls, capture: Capture, trace: Trace, table: BlockTable) -> "TracedBatch":
         view = TableView(table)
-        totals, peak = view.totals, view.peak_event
-        by_category = tuple(view.by_category(peak).tolist())
-        return cls(capture, trace, table, int(totals[0]), int(totals[-1]), peak, int(totals[peak]), by_category)
+        return cls(
+            capture,
+            trace,
+            table,
+            start=int(view.totals[0]),
+            end=int(view.totals[-1]),
+            peak_event=view.peak_event,
+            held=int(view.totals[view.peak_event]),
+            by_category=tuple(view.by_category(view.peak_event).tolist()),
+        )
 
     @property
     def rank(self) -> int:
@@ -42,25 +49,36 @@ class TracedBatch:
 
     @property
     def peak(self) -> int | None:
-        return self.held if self.table.measured else None
+        if not self.table.measured:
+            return None
+        return self.held
 
     @property
     def peak_phase(self) -> str | None:
-        return PHASES[self.table.phases.phase[self._segment]] if self.table.measured else None
+        if not self.table.measured:
+            return None
+        phase: int = self.table.phases.phase[self._segment]
+        return PHASES[phase]
 
     @property
     def peak_layer(self) -> str | None:
-        return self.table.layers[self.table.phases.layer[self._segment]] if self.table.measured else None
+        if not self.table.measured:
+            return None
+        layer: int = self.table.phases.layer[self._segment]
+        return self.table.layers[layer]
 
     @property
     def capacity(self) -> int | None:
         setup = self.capture.setup
-        return setup.capacity_bytes if setup.device == self.table.device else None
+        if setup.device != self.table.device:
+            return None
+        return setup.capacity_bytes
 
     @property
     def run_reserved(self) -> int | None:
-        """The most that torch reserved on this device in the whole run, as far as that is known."""
-        setup, traced = self.capture.setup, self.table.peak_reserved
+        """Returns the most that torch reserved on this device in the whole run, as far as that is known."""
+        setup = self.capture.setup
+        traced = self.table.peak_reserved
         if traced is None or setup.device != self.table.device:
             return traced
         return max(traced, setup.max_reserved_bytes)
@@ -70,7 +88,7 @@ class TracedBatch:
         return bisect_right(self.table.phases.start, self.peak_event) - 1
 
     def as_dict(self) -> dict[str, Any]:
-        """Its row of the ``batches`` table."""
+        """Returns this batch's row of the ``batches`` table."""
         return {
             "rank": self.rank,
             "device": self.table.device,
@@ -93,9 +111,9 @@ class TracedBatch:
         rows = view.rows(self.peak_event)
         tree = MemoryTree(self.capture.setup.model)
         sizes = rows.most if maxima else rows.held
-        for layer, kind, size in zip(
-            view.blocks.layer[rows.block], view.blocks.category[rows.block], sizes, strict=True
-        ):
+        layers = view.blocks.layer[rows.block]
+        kinds = view.blocks.category[rows.block]
+        for layer, kind, size in zip(layers, kinds, sizes, strict=True):
             if size and category in (None, kind):
                 tree.add(self.table.layers[layer], size, CATEGORIES[kind])
         return tree
@@ -113,12 +131,12 @@ class DamagedFile(NamedTuple):
 
 
 def worst_of(batches: Iterable[TracedBatch]) -> TracedBatch | None:
-    """The highest peak, on an accelerator if there is one. The first of equals."""
+    """Returns the batch with the highest peak, on an accelerator if there is one. Of equals, the first wins."""
     return max(batches, key=lambda each: (each.table.device != HOST, each.table.measured, each.held), default=None)
 
 
 class Job:
-    """Captures of one run.
+    """A job holds the captures of one run.
 
     Args:
         damaged: The files that could not be read.
@@ -137,17 +155,19 @@ class Job:
 
     @property
     def failure(self) -> Failure | None:
-        """That of the first rank that ran out of memory."""
-        return next((failure for capture in self.captures for failure in capture.failures), None)
+        """Returns the failure of the first rank that ran out of memory."""
+        for capture in self.captures:
+            if capture.failures:
+                return capture.failures[0]
+        return None
 
     @cached_property
     def batches(self) -> list[TracedBatch]:
-        return [
-            TracedBatch.of(capture, trace, table)
-            for capture in self.captures
-            for trace in capture.traces
-            for table in trace.tables
-        ]
+        batches = []
+        for capture in self.captures:
+            for trace in capture.traces:
+                batches += [TracedBatch.of(capture, trace, table) for table in trace.tables]
+        return batches
 
     @cached_property
     def worst(self) -> TracedBatch | None:
@@ -155,27 +175,41 @@ class Job:
 
     @cached_property
     def deciding(self) -> TracedBatch | None:
-        """The batch to look at first. A plan's verdict rests on reserved memory, which may rise after the worst one."""
+        """Returns the batch to look at first.
+
+        A plan's verdict rests on reserved memory, which may rise after the worst batch.
+        """
         if not (self.plan and self.worst):
             return self.worst
         return max([self.worst, *self.batches], key=lambda batch: batch.table.peak_reserved or 0)
 
     @cached_property
     def untraced_peak(self) -> UntracedPeak | None:
-        """The highest peak of any rank, if only the allocator's counter has it."""
-        found = (UntracedPeak(each, peak.size, peak.when) for each in self.captures if (peak := each.counter_peak))
-        highest = max(found, key=lambda peak: peak.size, default=None)
-        traced = self.worst.peak if self.worst and self.worst.table.device != HOST else None
-        return highest if highest and highest.size > (traced or 0) else None
+        """Returns the highest peak of any rank, if only the allocator's counter has it."""
+        counted = []
+        for capture in self.captures:
+            if peak := capture.counter_peak:
+                counted.append(UntracedPeak(capture, peak.size, peak.when))
+        highest = max(counted, key=lambda peak: peak.size, default=None)
+        traced = 0
+        if self.worst and self.worst.table.device != HOST:
+            traced = self.worst.peak or 0
+        if highest and highest.size > traced:
+            return highest
+        return None
 
     @property
     def peak_bytes(self) -> int | None:
-        """The highest peak that is known, whether or not it was traced."""
-        return self.untraced_peak.size if self.untraced_peak else self.worst.peak if self.worst else None
+        """Returns the highest peak that is known, whether or not it was traced."""
+        if self.untraced_peak:
+            return self.untraced_peak.size
+        if self.worst:
+            return self.worst.peak
+        return None
 
     @cached_property
     def steady_worst(self) -> TracedBatch | None:
-        """The worst batch but for warm-up batches and the ends of epochs. Advice is about this one."""
+        """Returns the worst batch but for warm-up batches and the ends of epochs. Advice is about this one."""
         return worst_of(batch for batch in self.batches if batch.trace.is_steady)
 
     @cached_property
@@ -187,19 +221,16 @@ class Job:
 
     @cached_property
     def worst_by_rank(self) -> list[TracedBatch]:
-        return [worst for batches in self.by_rank.values() if (worst := worst_of(batches))]
+        worst_batches = map(worst_of, self.by_rank.values())
+        return [batch for batch in worst_batches if batch]
 
     def measured_worst(self, name: str) -> TracedBatch:
-        """The worst batch, for uses that mean nothing without a peak."""
+        """Returns the worst batch, for uses that mean nothing without a peak."""
         if self.worst is None or self.worst.peak is None:
             raise MemvizError(f"{name} has no measured peak: `lightning-memviz summary` says why")
         return self.worst
 
     def peers_of(self, batch: TracedBatch) -> list[TracedBatch]:
-        """The whole, measured and steady batches of the same rank and device."""
-        return [
-            each
-            for each in self.by_rank[batch.rank]
-            if each.table.device == batch.table.device and each.table.measured
-            if each.trace.complete and each.trace.is_steady
-        ]
+        """Returns the whole, measured and steady batches of the same rank and device."""
+        on_device = [each for each in self.by_rank[batch.rank] if each.table.device == batch.table.device]
+        return [each for each in on_device if each.table.measured and each.trace.complete and each.trace.is_steady]

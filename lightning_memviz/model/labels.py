@@ -1,4 +1,4 @@
-"""The categories of memory, the phases of a batch, and other fixed names."""
+"""This module lists the categories of memory, the phases of a batch, and other fixed names."""
 
 # Captures store positions in these two tuples, so only ever append to them.
 CATEGORIES = (
@@ -21,7 +21,8 @@ IN_FORWARD, IN_BACKWARD, IN_OPTIMIZER, IN_OTHER = range(4)
 HOST = "cpu"
 TRAIN = "train"
 SANITY_CHECK = "sanity_check"
-VALIDATE, PREDICT = "validate", "predict"
+VALIDATE = "validate"
+PREDICT = "predict"
 EPOCH_END = "_epoch_end"  # after the name of a stage
 STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -34,12 +35,19 @@ UNREDUCED = "unreduced"  # FSDP's whole gradients, kept from one batch to the ne
 UPDATE = "optimizer_step"  # in the `op` column
 
 # Values of the columns `needed` and `holder`. Any other holder is the name of an attribute or a variable.
-NEEDED, NOT_NEEDED = "yes", "no"
-GRAPH, STEP_RESULT, UNKNOWN_HOLDER = "autograd graph", "result of the step", "unknown"
+NEEDED = "yes"
+NOT_NEEDED = "no"
+GRAPH = "autograd graph"
+STEP_RESULT = "result of the step"
+UNKNOWN_HOLDER = "unknown"
 
 # Codes of findings that other code looks for:
 NOT_MEASURED = "not_measured"
 NO_OWNER = "no owner"  # the location of one of those
 OOM = "oom"
-LEAK, HOST_GROWTH, PILE_UP, LEFTOVER, GARBAGE = "leak", "host_growth", "pile_up", "leftover", "garbage"
+LEAK = "leak"
+HOST_GROWTH = "host_growth"
+PILE_UP = "pile_up"
+LEFTOVER = "leftover"
+GARBAGE = "garbage"
 ALARMS = (OOM, LEAK, HOST_GROWTH)

@@ -1,6 +1,5 @@
-"""The dotted names of layers."""
+"""These functions work on the dotted names of layers."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,7 +13,7 @@ def joined(*parts: str) -> str:
 
 
 def lineage(layer: str) -> Iterator[str]:
-    """The layer, and then each of its ancestors up to the top level."""
+    """Yields the layer, and then each of its ancestors up to the top level."""
     while layer:
         yield layer
         layer = parent_of(layer)
@@ -26,31 +25,51 @@ def is_within(layer: str, outer: str) -> bool:
 
 
 def common_parent(layers: Iterable[str]) -> str:
-    """The innermost layer that is or holds each of them."""
-    levels = map(set, zip(*(layer.split(".") for layer in layers), strict=False))
-    return ".".join(names.pop() for names in itertools.takewhile(lambda names: len(names) == 1, levels))
+    """Returns the innermost layer that is or holds each of the layers."""
+    paths = [layer.split(".") for layer in layers]
+    shared = []
+    for names in zip(*paths, strict=False):
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return ".".join(shared)
 
 
 def patterns(layers: Sequence[str], parameter_bytes: Sequence[int]) -> list[str]:
-    """Each name with ``*`` for the numbers of repeated blocks, as in ``layers.*.mlp``.
+    """Returns each name with ``*`` for the numbers of repeated blocks, as in ``layers.*.mlp``."""
+    repeated = _repeated_blocks(layers, parameter_bytes)
+    pattern_of = {"": ""}
+    for layer in filter(None, layers):  # parents come first
+        parent, _, name = layer.rpartition(".")
+        if layer in repeated:
+            name = "*"
+        pattern_of[layer] = joined(pattern_of.get(parent, parent), name)
+    return [pattern_of[layer] for layer in layers]
 
-    Numbered siblings are repeats if they have the same children. Without children, they must have equal parameters.
+
+def _repeated_blocks(layers: Sequence[str], parameter_bytes: Sequence[int]) -> set[str]:
+    """Returns the numbered layers that have a numbered sibling with the same children.
+
+    Without children, the two must have equal parameters.
     """
     children = defaultdict(list)
     for layer in filter(None, layers):
-        children[parent_of(layer)].append(layer.rpartition(".")[2])
-    builds = {
-        layer: (parent_of(layer), tuple(children[layer]) or size)
-        for layer, size in zip(layers, parameter_bytes, strict=True)
-        if layer.rpartition(".")[2].isdigit() and (children[layer] or size)
-    }
-    counts, found = Counter(builds.values()), {"": ""}
-    for layer in filter(None, layers):  # parents come first
         parent, _, name = layer.rpartition(".")
-        found[layer] = joined(found.get(parent, parent), "*" if counts[builds.get(layer, ("", 0))] > 1 else name)
-    return [found[layer] for layer in layers]
+        children[parent].append(name)
+    builds = {}
+    for layer, size in zip(layers, parameter_bytes, strict=True):
+        parent, _, name = layer.rpartition(".")
+        content = tuple(children[layer]) or size
+        if name.isdigit() and content:
+            builds[layer] = (parent, content)
+    counts = Counter(builds.values())
+    return {layer for layer, build in builds.items() if counts[build] > 1}
 
 
 def with_stars(path: str) -> str:
-    """The same attribute of repeated blocks gets one name."""
-    return ".".join("*" if part.isdigit() else part for part in path.split("."))
+    """Puts ``*`` for each number, so that the same attribute of repeated blocks gets one name."""
+    parts = path.split(".")
+    for index, part in enumerate(parts):
+        if part.isdigit():
+            parts[index] = "*"
+    return ".".join(parts)

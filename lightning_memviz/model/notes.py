@@ -1,4 +1,4 @@
-"""What qualifies a plan's verdict. `report/sentences/notes.py` has the words for each kind."""
+"""A note qualifies a plan's verdict. `report/sentences/notes.py` has the words for each kind."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

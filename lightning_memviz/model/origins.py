@@ -1,4 +1,4 @@
-"""What is recorded of the code that makes tensors. The replay turns it into each block's description."""
+"""These classes record the code that makes tensors. The replay turns them into each block's description."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +14,7 @@ Line = tuple[str, int]  # a file and a line's number
 
 
 class Operator(NamedTuple):
-    """One that is known to be running, such as an autograd node. It may allocate any of these tensors."""
+    """This operator, such as an autograd node, is known to be running. It may allocate any of these tensors."""
 
     name: str
     layouts: list[Layout]
@@ -27,7 +27,7 @@ NOWHERE: Place = (None, None)
 
 @dataclass
 class Places:
-    """Where one thread was. Each place lasts from its time to the next."""
+    """The places say where one thread was. Each place lasts from its time to the next."""
 
     times: list[int] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Places:
 
 @dataclass(slots=True)
 class ForwardCall:
-    """An operator of forward, as its autograd node tells of it afterwards."""
+    """A forward call is an operator of forward, as its autograd node tells of it afterwards."""
 
     name: str
     time: int  # any time at which its layer was running
@@ -49,7 +49,7 @@ class ForwardCall:
 
 @dataclass(slots=True)
 class SeenTensor:
-    """A tensor that was alive at that time, with an operator that kept it."""
+    """A seen tensor was alive at that time, and an operator kept it."""
 
     time: int
     address: int
@@ -59,7 +59,7 @@ class SeenTensor:
 
 
 class Origin(NamedTuple):
-    """What is known of a block. The rest is empty or None."""
+    """An origin is what is known of a block. The rest is empty or None."""
 
     op: str = ""
     layout: Layout | None = None
@@ -70,7 +70,10 @@ class Origin(NamedTuple):
 
 @dataclass(slots=True)
 class CompiledResult:
-    """A result of a compiled graph that ran from ``start`` to ``end``. Its block may have held other tensors first."""
+    """This is a result of a compiled graph that ran from ``start`` to ``end``.
+
+    Its block may have held other tensors first.
+    """
 
     start: int
     end: int

@@ -1,4 +1,4 @@
-"""The verdict on a run that was emulated. The attributes' names are keys of the capture format."""
+"""A plan is the verdict on a run that was emulated. The attributes' names are keys of the capture format."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +9,7 @@ from lightning_memviz.model.notes import Note, NoteKind
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the process holds on the device outside torch's allocator, at the least and at the most."""
+    """The allowance is what the process holds on the device outside torch's allocator, at least and at most."""
 
     low: int
     high: int
@@ -24,7 +24,7 @@ class Allowance:
 
 @dataclass(frozen=True)
 class DataScan:
-    """How much of one DataLoader was read ahead."""
+    """A data scan says how much of one DataLoader was read ahead."""
 
     stage: str
     batches: int
@@ -39,7 +39,7 @@ class DataScan:
 
 @dataclass(frozen=True)
 class Edit:
-    """One change to a script."""
+    """An edit is one change to a script."""
 
     name: str
     code: str  # to paste
@@ -50,7 +50,7 @@ class Edit:
 
 @dataclass
 class Fix:
-    """What `plan --fix` found, and the plan of the job with those changes."""
+    """A fix holds the changes that `plan --fix` found, and the figures of the job with those changes."""
 
     changes: list[Edit]  # none if nothing helps
     unplanned: list[Edit]  # they cannot be applied from outside this script
@@ -66,7 +66,10 @@ class Fix:
 
 @dataclass(frozen=True)
 class ValueSearch:
-    """What `plan --largest` tried. The plan is that of the largest value, or of the lowest if none fits."""
+    """A value search says what `plan --largest` tried.
+
+    The plan is that of the largest value, or of the lowest if none fits.
+    """
 
     low: int
     high: int
@@ -90,7 +93,7 @@ class Plan:
 
     @property
     def is_verbatim(self) -> bool:
-        """It is from a capture of version 2, which has its notes as text and lacks the figures."""
+        """Tells whether the plan is from a capture of version 2, which has its notes as text and no figures."""
         return self.has_note(NoteKind.VERBATIM)
 
     def has_note(self, kind: NoteKind) -> bool:
@@ -100,7 +103,9 @@ class Plan:
     def verdict(self) -> Literal["fits", "tight", "does_not_fit"]:
         if not self.fits:
             return "does_not_fit"
-        return "tight" if self.allowance_bytes < self.safe_allowance_bytes else "fits"
+        if self.allowance_bytes < self.safe_allowance_bytes:
+            return "tight"
+        return "fits"
 
     @property
     def safe_allowance_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A place in the run."""
+"""These classes name a place in the run, with the shapes of its batch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

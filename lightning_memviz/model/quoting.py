@@ -1,4 +1,4 @@
-"""Quotes the user's code without its secrets. Reports are passed around, and uploaded to loggers."""
+"""This module quotes the user's code without its secrets. Reports are passed around, and uploaded to loggers."""
 
 import linecache
 import re
@@ -16,7 +16,7 @@ _COMMENT_OR_STRING = re.compile(
 )
 # A dict's key or an option, such as "input_ids", "bf16" or "cuda:0". A token is longer, or mixes cases and digits.
 _PLAIN_WORD = re.compile(r"(?:[a-z]{1,12}\d{0,2}|[A-Z]{1,12}\d{0,2})(?:[_.:-](?:[a-z]{1,12}\d{0,2}|\d{1,2})){0,3}|")
-_MAX_WORD_LENGTH = 24
+_MAX_WORD_LENGTH = 24  # a longer string may be a token, even if it is made of plain words
 # A password can be a plain word, so a name earlier on its line counts too.
 _SECRETS_NAME = re.compile(r"(?i)passw(or)?d|passphrase|pwd|secret|credential|api_?key|(token|auth)(?![a-z_])")
 # An address, or a long run of letters and digits.
@@ -40,10 +40,11 @@ _masked: dict[str, tuple[list[str], list[str]]] = {}  # by file: the lines that 
 
 
 def _masked_lines(file: str) -> list[str]:
-    """It masks the whole file, since a line can begin inside a string."""
+    """Returns the masked lines of a file. It masks the whole file, since a line can begin inside a string."""
     lines = linecache.getlines(file)
     if file not in _masked or _masked[file][0] is not lines:
-        _masked[file] = lines, _COMMENT_OR_STRING.sub(_mask, "".join(lines)).split("\n")
+        masked_text = _COMMENT_OR_STRING.sub(_mask, "".join(lines))
+        _masked[file] = (lines, masked_text.split("\n"))
     return _masked[file][1]
 
 
@@ -63,4 +64,5 @@ def _mask(match: re.Match[str]) -> str:
     may_be_secret = _SECRETS_NAME.search(match.string, line_start, match.start())
     if len(text) <= _MAX_WORD_LENGTH and _PLAIN_WORD.fullmatch(text) and not may_be_secret:
         return match[0]
-    return quote + "\n".join([_MASK] * (text.count("\n") + 1)) + quote
+    masks = [_MASK for _ in text.split("\n")]  # one a line, so that the lines keep their numbers
+    return quote + "\n".join(masks) + quote

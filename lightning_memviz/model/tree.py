@@ -1,4 +1,4 @@
-"""A tree of bytes, addressed by dotted name."""
+"""A memory tree holds bytes, and its nodes are addressed by dotted name."""
 
 import json
 import operator
@@ -11,7 +11,7 @@ from lightning_memviz.model.units import format_share, format_size, layer_label,
 
 
 class MemoryTree:
-    """Bytes by layer and category. Every node is itself a tree.
+    """A memory tree holds bytes by layer and category. Every node is itself a tree.
 
     Args:
         name: What to call the root.
@@ -30,24 +30,24 @@ class MemoryTree:
 
     @property
     def own_bytes(self) -> int:
-        """What this node holds, without its children."""
+        """Returns the bytes that this node holds, without its children."""
         return sum(self._own.values())
 
     @property
     def total_bytes(self) -> int:
-        """What this node and all below it hold."""
+        """Returns the bytes that this node and all below it hold."""
         return sum(node.own_bytes for _, node in self.walk())
 
     @property
     def categories(self) -> dict[str, int]:
-        """``total_bytes`` by category, the largest first."""
+        """Returns ``total_bytes`` by category, the largest first."""
         totals: Counter[str] = Counter()
         for _, node in self.walk():
             totals.update(node._own)
         return {category: size for category, size in totals.most_common() if size}
 
     def add(self, name: str, size: int, category: str = "other") -> "MemoryTree":
-        """Add bytes to the node of that dotted name, making it and its ancestors as needed, and return it."""
+        """Adds bytes to the node of that dotted name, and returns it. It and its ancestors are made as needed."""
         size = operator.index(size)
         if size < 0:
             raise MemvizError(f"size must not be negative, got {size}")
@@ -61,7 +61,7 @@ class MemoryTree:
         return node
 
     def find(self, name: str) -> "MemoryTree | None":
-        """The node of that dotted name, if there is one. The empty name is this node."""
+        """Returns the node of that dotted name, if there is one. The empty name is this node."""
         node = self
         for part in _parts(name):
             if part not in node.children:
@@ -70,7 +70,7 @@ class MemoryTree:
         return node
 
     def delete(self, name: str) -> "MemoryTree":
-        """Remove a node with all below it, and return it.
+        """Removes a node with all below it, and returns it.
 
         Raises:
             KeyError: If there is no such node below this one.
@@ -82,16 +82,19 @@ class MemoryTree:
         return parent.children.pop(last)
 
     def walk(self) -> Iterator[tuple[str, "MemoryTree"]]:
-        """Every dotted name with its node, parents first."""
+        """Yields every dotted name with its node, parents first."""
         pending = [("", self)]
         while pending:
             path, node = pending.pop()
             yield path, node
-            prefix = "" if node is self else f"{path}."
-            pending.extend((prefix + part, child) for part, child in reversed(node.children.items()))
+            prefix = ""
+            if node is not self:
+                prefix = f"{path}."
+            for part, child in reversed(node.children.items()):
+                pending.append((prefix + part, child))
 
     def to_text(self, max_depth: int | None = None) -> str:
-        """An indented outline, the largest first."""
+        """Returns an indented outline, the largest first."""
         rows = list(self._outline(0, max_depth))
         width = max(len(label) for label, _ in rows)
         whole = self.total_bytes
@@ -107,7 +110,7 @@ class MemoryTree:
 
     @classmethod
     def from_json(cls, text: str) -> "MemoryTree":
-        """The inverse of :meth:`to_json`."""
+        """Builds a tree from the text that :meth:`to_json` returned."""
         try:
             return cls._from_dict(json.loads(text))
         except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
@@ -140,4 +143,6 @@ class MemoryTree:
 
 
 def _parts(name: str) -> list[str]:
-    return name.split(".") if name else []
+    if not name:
+        return []
+    return name.split(".")

@@ -1,4 +1,4 @@
-"""Sizes and names as people type and read them."""
+"""This module parses and formats sizes and names, as people type and read them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -14,15 +14,17 @@ _PERCENT = re.compile(rf"{_NUMBER}\s*%")
 
 
 def parse_size(text: str) -> int:
-    """Bytes in ``40GB`` (powers of 1000), or in ``40 GiB`` and ``1.5g`` (powers of 1024)."""
+    """Returns the bytes in ``40GB`` (powers of 1000), or in ``40 GiB`` and ``1.5g`` (powers of 1024)."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise MemvizError(f"{text!r} is not a size: write it like 40GB, '40 GiB' or 1.5g")
     number, prefix, suffix = match.groups()
     if not prefix:
         return int(Fraction(number))
-    base: int = 1000 if suffix.lower() == "b" else 1024
-    return int(Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+    power = "kmgt".index(prefix.lower()) + 1
+    if suffix.lower() == "b":
+        return int(Fraction(number) * 1000**power)
+    return int(Fraction(number) * 1024**power)
 
 
 def parse_option(name: str, text: str) -> int:
@@ -34,7 +36,7 @@ def parse_option(name: str, text: str) -> int:
 
 
 def parse_tolerance(text: str, baseline: int) -> int:
-    """Bytes of growth allowed by ``2%`` of the baseline, or by a size such as ``100MiB``."""
+    """Returns the bytes of growth that ``2%`` of the baseline allows, or a size such as ``100MiB``."""
     text = text.strip()
     if match := _PERCENT.fullmatch(text):
         return int(Fraction(match[1]) * baseline / 100)
@@ -45,8 +47,12 @@ def parse_tolerance(text: str, baseline: int) -> int:
 
 
 def format_size(size: int, *, signed: bool = False) -> str:
-    """``512 B``, ``3.5 KiB``, ``1.79 GiB``: nothing is rounded to zero."""
-    sign = "-" if size < 0 else "+" if signed and size else ""
+    """Returns a text such as ``512 B``, ``3.5 KiB`` or ``1.79 GiB``. No size is rounded to zero."""
+    sign = ""
+    if size < 0:
+        sign = "-"
+    elif signed and size:
+        sign = "+"
     for unit, scale, digits in (("GiB", GIB, 2), ("MiB", MIB, 1), ("KiB", KIB, 1)):
         if abs(size) >= scale:
             return f"{sign}{abs(size) / scale:,.{digits}f} {unit}"
@@ -54,18 +60,30 @@ def format_size(size: int, *, signed: bool = False) -> str:
 
 
 def format_share(part: int, whole: int) -> str:
-    share = part / whole if whole else 0
-    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
+    if not whole:
+        return "0%"
+    share = part / whole
+    if 0 < share <= 0.005:  # it would be rounded to 0%
+        return "<1%"
+    return f"{share:.0%}"
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3`` or ``ranks 1-4, 7``."""
+    """Returns a text such as ``rank 3`` or ``ranks 1-4, 7``."""
     ordered = sorted(set(ranks))
+    if len(ordered) == 1:
+        return f"rank {ordered[0]}"
     present = set(ordered)
-    firsts, lasts = ([rank for rank in ordered if rank + step not in present] for step in (-1, 1))
-    runs = zip(firsts, lasts, strict=True)
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+    firsts = [rank for rank in ordered if rank - 1 not in present]
+    lasts = [rank for rank in ordered if rank + 1 not in present]
+    listed = ", ".join(map(_format_range, firsts, lasts))
+    return f"ranks {listed}"
+
+
+def _format_range(first: int, last: int) -> str:
+    if first == last:
+        return str(first)
+    return f"{first}-{last}"
 
 
 def count_of(number: int, noun: str) -> str:
@@ -76,8 +94,11 @@ def count_of(number: int, noun: str) -> str:
 
 
 def format_names(names: Sequence[str], most: int = 3) -> str:
-    """``a, b, c and 4 more``."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    """Returns a text such as ``a, b, c and 4 more``."""
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{listed} and {len(names) - most} more"
+    return listed
 
 
 def layer_label(layer: str) -> str:
@@ -85,7 +106,13 @@ def layer_label(layer: str) -> str:
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a name cannot drive a terminal."""
+    """Spells out the control characters in a text, so that a name cannot drive a terminal."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()

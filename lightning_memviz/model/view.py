@@ -1,4 +1,4 @@
-"""Questions about one block table."""
+"""A table view answers questions about one block table."""
 
 import operator
 from functools import cached_property, lru_cache
@@ -10,10 +10,11 @@ from lightning_memviz.model.blocks import Blocks, BlockTable, Column, Ints, Life
 from lightning_memviz.model.labels import CATEGORIES
 
 TIME_SLICES = 500
+_PACKED_BITS = 62  # two numbers that are packed into one must fit in a signed 64-bit integer
 
 
 class Rows(NamedTuple):
-    """Blocks added up by some key."""
+    """Rows are blocks that are added up by some key."""
 
     block: Ints  # one block of each row, from which to read its labels
     held: Ints  # at the chosen event
@@ -21,7 +22,7 @@ class Rows(NamedTuple):
 
 
 class TableView:
-    """A block table with its columns widened for arithmetic. It is several times larger, so do not keep many."""
+    """A view widens a block table's columns for arithmetic. It is several times larger, so do not keep many."""
 
     def __init__(self, table: BlockTable) -> None:
         self.table = table
@@ -33,12 +34,12 @@ class TableView:
 
     @cached_property
     def _lifetimes(self) -> Lifetimes:
-        """All that a summary of each rank's batches needs."""
+        """Widens only the three columns that a summary of each rank's batches needs."""
         return Lifetimes(*map(widen, self.table.blocks.lifetimes()))
 
     @cached_property
     def totals(self) -> Ints:
-        """The bytes held after each event."""
+        """Returns the bytes that are held after each event."""
         return self._lifetimes.totals(self.event_count)
 
     @cached_property
@@ -56,12 +57,16 @@ class TableView:
     @cached_property
     def reserved_at(self) -> Ints | None:
         reserved = self.table.reserved
-        return self._by_event(reserved.start, reserved.size) if len(reserved.start) else None
+        if not len(reserved.start):
+            return None
+        return self._by_event(reserved.start, reserved.size)
 
     @cached_property
     def category_totals(self) -> Ints:
-        """One row a category, and one column an event."""
-        blocks, width, count = self.table.blocks, self.event_count + 1, len(CATEGORIES)
+        """Returns the bytes that are held, with one row a category and one column an event."""
+        blocks = self.table.blocks
+        width = self.event_count + 1
+        count = len(CATEGORIES)
         offsets = widen(blocks.category) * width
         changes = np.zeros(count * width, dtype=np.int64)
         np.add.at(changes, offsets + widen(blocks.allocated_at), self._lifetimes.size)
@@ -69,7 +74,7 @@ class TableView:
         return np.cumsum(changes, out=changes).reshape(count, width)[:, :-1]  # each row ends at zero
 
     def held_at(self, event: int) -> Ints:
-        """Each block's size, or 0 if it is not held then."""
+        """Returns each block's size, or 0 if it is not held at that event."""
         size, allocated_at, freed_at = self._lifetimes
         held: Ints = size * ((allocated_at <= event) & (event < freed_at))
         return held
@@ -78,52 +83,71 @@ class TableView:
         return sums(self.table.blocks.category, self.held_at(event), len(CATEGORIES))
 
     def rows(self, event: int, layer: Ints | None = None, tensor: Ints | None = None) -> Rows:
-        """By layer, category and tensor. Pass coarser ``layer`` or ``tensor`` columns to fold rows together."""
-        if not len(size := self._lifetimes.size):
+        """Adds up the blocks by layer, category and tensor.
+
+        Pass coarser ``layer`` or ``tensor`` columns to fold rows together.
+        """
+        size = self._lifetimes.size
+        if not len(size):
             return Rows(size, size, size)
+        order = self._order_by_row(layer, tensor)
+        running = np.cumsum(size[order.block] * order.sign)
+        held = sums(order.row, self.held_at(event), len(order.starts))
+        most = np.maximum.reduceat(running, order.starts)
+        return Rows(order.block[order.starts], held, most)
+
+    def _order_by_row(self, layer: Ints | None, tensor: Ints | None) -> "_RowOrder":
         if layer is None and tensor is None:
             stored = self.table.blocks
             columns = (stored.layer, stored.category, stored.tensor, stored.allocated_at, stored.freed_at)
-            order = _row_order_of(_Same(columns), self.event_count)
-        else:
-            blocks = self.blocks
-            layer, tensor = blocks.layer if layer is None else layer, blocks.tensor if tensor is None else tensor
-            order = _row_order(layer, blocks.category, tensor, blocks.allocated_at, blocks.freed_at, self.event_count)
-        running = np.cumsum(size[order.block] * order.sign)
-        held = sums(order.row, self.held_at(event), len(order.starts))
-        return Rows(order.block[order.starts], held, np.maximum.reduceat(running, order.starts))
+            return _row_order_of(_Same(columns), self.event_count)
+        blocks = self.blocks
+        if layer is None:
+            layer = blocks.layer
+        if tensor is None:
+            tensor = blocks.tensor
+        return _row_order(layer, blocks.category, tensor, blocks.allocated_at, blocks.freed_at, self.event_count)
 
     def thinned_events(self, slices: int = TIME_SLICES) -> Ints:
-        """The events to draw. Each stands until the next, and is never out of date for longer than a slice of time.
+        """Returns the events to draw. Each stands until the next, and is out of date for at most a slice of time.
 
         They include the extremes of each slice, the peak of each category, and both ends of each state that outlasts
         a slice. A state is what is held, or the phase and the running layer.
         """
-        count, times = self.event_count, widen(self.table.time_us)
-        if count <= slices:
-            return np.arange(count)
+        table = self.table
+        events = np.arange(self.event_count)
+        if self.event_count <= slices:
+            return events
+        times = widen(table.time_us)
         edges = np.linspace(times[0], times[-1], slices + 1).astype(np.int64)
         in_force = np.searchsorted(times, edges, side="right") - 1
-        # With the event's number packed into each total, the extreme of a window tells where it is.
-        step = int(self.totals[self.peak_event]) * count // 2**62 + 1
-        packed, windows = self.totals // step * count + np.arange(count), np.unique(in_force[::2])
-        extremes = (each.reduceat(packed, windows) % count for each in (np.minimum, np.maximum))
-        wanted = [in_force, *extremes, self.category_totals.argmax(1), [self.peak_event, self.table.failed_at or 0]]
-        # A state that outlasts a slice is in force at one of the edges.
-        segments = widen(self.table.phases.start)
-        turns = segments[np.flatnonzero(np.diff(widen(self.table.phases.phase), prepend=-1))]
-        for starts in (np.arange(count), segments, turns):
-            at = np.searchsorted(starts, in_force, side="right")
-            first, following = starts[at - 1], np.where(at < len(starts), starts[at % len(starts)], count - 1)
-            is_long = (times[following] - times[first]) * slices > times[-1] - times[0]
-            wanted += [first[is_long], following[is_long]]
+        segments = widen(table.phases.start)
+        phase_changes = np.diff(widen(table.phases.phase), prepend=-1)
+        turns = segments[np.flatnonzero(phase_changes)]
+
+        wanted: list[Ints | list[int]] = [in_force, [self.peak_event, table.failed_at or 0]]
+        wanted += self._extremes(np.unique(in_force[::2]))
+        wanted.append(self.category_totals.argmax(1))
+        for starts in (events, segments, turns):
+            wanted += _ends_of_long_states(starts, in_force, times, slices)
         wanted.append(turns[: slices // 8])
-        if len(self.table.reserved.start):
-            wanted.append([int(self.table.reserved.start[self.table.reserved.size.argmax()])])
+        if len(table.reserved.start):
+            most_reserved = table.reserved.size.argmax()
+            wanted.append([int(table.reserved.start[most_reserved])])
         return np.unique(np.concatenate(wanted))
 
+    def _extremes(self, windows: Ints) -> tuple[Ints, Ints]:
+        """Returns the events with the lowest and with the highest total, in the windows that start at these events."""
+        # With the event's number packed into each total, the extreme of a window tells where it is.
+        count = self.event_count
+        step = int(self.totals[self.peak_event]) * count // 2**_PACKED_BITS + 1
+        packed = self.totals // step * count + np.arange(count)
+        lowest = np.minimum.reduceat(packed, windows) % count
+        highest = np.maximum.reduceat(packed, windows) % count
+        return lowest, highest
+
     def running_at(self, events: Ints) -> tuple[Ints, Ints]:
-        """The phase and the layer at each of a few events."""
+        """Returns the phase and the layer at each of a few events."""
         segments = self.table.phases
         at = np.searchsorted(widen(segments.start), events, side="right") - 1
         return widen(segments.phase[at]), widen(segments.layer[at])
@@ -132,8 +156,20 @@ class TableView:
         return np.repeat(widen(values), np.diff(widen(starts), append=self.event_count))
 
 
+def _ends_of_long_states(starts: Ints, in_force: Ints, times: Ints, slices: int) -> tuple[Ints, Ints]:
+    """Returns the first event of each state that outlasts a slice, and the first event of the state after it.
+
+    Such a state is in force at one of the slices' edges, so only the events ``in_force`` there are looked at.
+    """
+    at = np.searchsorted(starts, in_force, side="right")
+    first = starts[at - 1]
+    following = np.where(at < len(starts), starts[at % len(starts)], len(times) - 1)
+    is_long = (times[following] - times[first]) * slices > times[-1] - times[0]
+    return first[is_long], following[is_long]
+
+
 class _RowOrder(NamedTuple):
-    """All allocations and frees, sorted by row and then by time.
+    """A row order lists all allocations and frees, sorted by row and then by time.
 
     Each row's changes add up to zero. So one running sum serves all rows.
     """
@@ -148,14 +184,16 @@ def _row_order(layer: Ints, category: Ints, tensor: Ints, allocated_at: Ints, fr
     keys = (layer * len(CATEGORIES) + category) * (int(tensor.max()) + 1) + tensor
     first = keys * 2 * (events + 1)
     order = _sort_order(np.concatenate([first + 2 * freed_at, first + 2 * allocated_at + 1]))
-    block = order - len(keys) * (is_allocation := order >= len(keys))
-    is_first, row = np.diff(keys[block], prepend=-1) > 0, np.empty_like(keys)
+    is_allocation = order >= len(keys)
+    block = order - len(keys) * is_allocation
+    is_first = np.diff(keys[block], prepend=-1) > 0
+    row = np.empty_like(keys)
     row[block] = np.cumsum(is_first) - 1
     return _RowOrder(block, 2 * is_allocation - 1, np.flatnonzero(is_first), row)
 
 
 class _Same:
-    """Columns as a key. The ranks of a large job mostly share theirs."""
+    """This key compares columns by identity. The ranks of a large job mostly share theirs."""
 
     def __init__(self, columns: tuple[Column, ...]) -> None:
         self.columns = columns
@@ -174,8 +212,10 @@ def _row_order_of(same: _Same, events: int) -> _RowOrder:
 
 
 def _sort_order(keys: Ints) -> Ints:
-    """As ``argsort``. Sorting the keys with their positions packed in is several times faster."""
+    """Does what ``argsort`` does. Sorting the keys with their positions packed in is several times faster."""
     bits = len(keys).bit_length()
-    if int(keys.max()).bit_length() + bits > 62:
+    if int(keys.max()).bit_length() + bits > _PACKED_BITS:
         return np.argsort(keys)
-    return np.sort(keys << bits | np.arange(len(keys))) & (1 << bits) - 1
+    packed = (keys << bits) | np.arange(len(keys))
+    position_mask = (1 << bits) - 1
+    return np.sort(packed) & position_mask
