@@ -1,1 +1,1 @@
-"""Pure functions of what was recorded. Nothing here imports torch."""
+"""This package holds pure functions of what was recorded. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""What changed between the peaks of two runs."""
+"""A comparison says what changed between the peaks of two runs."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -39,41 +39,46 @@ class Comparison:
 
     @classmethod
     def of(cls, a: Job, b: Job) -> "Comparison":
-        first, second = a.measured_worst("the first run"), b.measured_worst("the second run")
-        # Adapters and wrappers add names, so the run with more of them is read in the other's terms.
-        shorter, longer = sorted((first, second), key=lambda batch: len(batch.table.layers))
-        names = dict(zip(longer.table.layers, translate(longer.table.layers, shorter), strict=True))
-        terms = ({}, names) if longer is second else (names, {})
-        failed = [each for each in (failed_batch(a), failed_batch(b)) if each]
-        sides, is_at_failure = ((a, first), (b, second)), False
-        if earliest := min(failed, key=progress, default=None):
-            ours, theirs = (
-                earliest
-                if any(earliest.capture is each for each in job.captures)
-                else same_moment(earliest, job, worst, names)
-                for job, worst in sides
-            )
-            if is_at_failure := bool(ours and theirs):
-                first, second = ours or first, theirs or second
+        first = a.measured_worst("the first run")
+        second = b.measured_worst("the second run")
+        first_terms, second_terms = _common_terms(first, second)
+        names = first_terms or second_terms
+
+        is_at_failure = False
+        if earliest := _earliest_failure(a, b):
+            ours = _batch_at(earliest, a, first, names)
+            theirs = _batch_at(earliest, b, second, names)
+            if ours and theirs:
+                is_at_failure = True
+                first = ours
+                second = theirs
             else:
-                first, second = (worst_of(job.peers_of(worst)) or worst for job, worst in sides)
-        before, after = _held(first, terms[0]), _held(second, terms[1])
+                first = worst_of(a.peers_of(first)) or first
+                second = worst_of(b.peers_of(second)) or second
+
+        before = _held(first, first_terms)
+        after = _held(second, second_terms)
         rows = [Difference(*key, before[key], after[key]) for key in {**before, **after}]
         return cls(
             first,
             second,
-            sorted(rows, key=lambda row: -abs(row.delta_bytes)),
+            _largest_change_first(rows),
             (a.failure, b.failure),
-            (a.untraced_peak and a.untraced_peak.size, b.untraced_peak and b.untraced_peak.size),
+            (_untraced_size(a), _untraced_size(b)),
             is_translated=any(name != other for name, other in names.items()),
             is_at_failure=is_at_failure,
         )
 
     @property
     def differences(self) -> dict[str, tuple[str, str]]:
-        """The settings that both runs recorded, and that differ."""
-        before, after = _settings(self.a), _settings(self.b)
-        return {name: (was, after[name]) for name, was in before.items() if was and after[name] not in ("", was)}
+        """Returns the settings that both runs recorded, and that differ."""
+        settings_after = _settings(self.b)
+        differing = {}
+        for name, before in _settings(self.a).items():
+            after = settings_after[name]
+            if before and after and before != after:
+                differing[name] = (before, after)
+        return differing
 
     @property
     def delta_bytes(self) -> int:
@@ -86,23 +91,65 @@ class Comparison:
     def by_category(self) -> list[Difference]:
         sizes = zip(CATEGORIES, self.a.by_category, self.b.by_category, strict=True)
         rows = [Difference("", category, a, b) for category, a, b in sizes if a or b]
-        return sorted(rows, key=lambda row: -abs(row.delta_bytes))
+        return _largest_change_first(rows)
 
     def by_layer(self) -> list[Difference]:
-        """Repeated blocks together (``blocks.*.mlp``), and only what changed."""
+        """Returns only the rows that changed, with repeated blocks together (``blocks.*.mlp``)."""
         groups: dict[tuple[str, str], list[Difference]] = {}
         for row in self.rows:
             groups.setdefault((with_stars(row.layer), row.category), []).append(row)
         rows = []
         for (pattern, category), members in groups.items():
             changed = [row for row in members if row.delta_bytes]
-            before, after = sum(row.a_bytes for row in members), sum(row.b_bytes for row in members)
-            rows.append(changed[0] if len(changed) == 1 else Difference(pattern, category, before, after))
-        return sorted((row for row in rows if row.delta_bytes), key=lambda row: -abs(row.delta_bytes))
+            if len(changed) == 1:
+                rows.append(changed[0])
+            else:
+                before = sum(row.a_bytes for row in members)
+                after = sum(row.b_bytes for row in members)
+                rows.append(Difference(pattern, category, before, after))
+        return _largest_change_first([row for row in rows if row.delta_bytes])
+
+
+def _largest_change_first(rows: list[Difference]) -> list[Difference]:
+    return sorted(rows, key=lambda row: -abs(row.delta_bytes))
+
+
+def _common_terms(first: TracedBatch, second: TracedBatch) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns, for each run, the names to use in place of its own. One of the two is empty.
+
+    Adapters and wrappers add names, so the run with more of them is read in the other's terms.
+    """
+    if len(first.table.layers) <= len(second.table.layers):
+        return {}, _in_terms_of(second, first)
+    return _in_terms_of(first, second), {}
+
+
+def _in_terms_of(batch: TracedBatch, other: TracedBatch) -> dict[str, str]:
+    layers = batch.table.layers
+    return dict(zip(layers, translate(layers, other), strict=True))
+
+
+def _earliest_failure(a: Job, b: Job) -> TracedBatch | None:
+    failed = [batch for batch in (failed_batch(a), failed_batch(b)) if batch]
+    return min(failed, key=progress, default=None)
+
+
+def _batch_at(failed: TracedBatch, job: Job, worst: TracedBatch, names: dict[str, str]) -> TracedBatch | None:
+    """Returns the job's batch at the place of a failure, which may be its own or the other run's."""
+    if any(failed.capture is capture for capture in job.captures):
+        return failed
+    return same_moment(failed, job, worst, names)
+
+
+def _untraced_size(job: Job) -> int | None:
+    if not job.untraced_peak:
+        return None
+    return job.untraced_peak.size
 
 
 def _settings(batch: TracedBatch) -> dict[str, str]:
-    setup, position = batch.capture.setup, batch.trace.position
+    setup = batch.capture.setup
+    position = batch.trace.position
     return {
         "batch shapes": position.shapes_text,
         "batch size": str(position.batch_size or ""),
@@ -118,11 +165,10 @@ def _settings(batch: TracedBatch) -> dict[str, str]:
 
 def _held(batch: TracedBatch, terms: dict[str, str]) -> Counter[tuple[str, str]]:
     names = [terms.get(name, name) for name in batch.table.layers]
-    view = TableView(batch.table)
-    alive = view.blocks.alive(batch.peak_event)
+    blocks = TableView(batch.table).blocks
+    alive = blocks.alive(batch.peak_event)
+    sizes = blocks.size[alive].tolist()
     held: Counter[tuple[str, str]] = Counter()
-    for layer, category, size in zip(
-        view.blocks.layer[alive], view.blocks.category[alive], view.blocks.size[alive].tolist(), strict=True
-    ):
+    for layer, category, size in zip(blocks.layer[alive], blocks.category[alive], sizes, strict=True):
         held[names[layer], CATEGORIES[category]] += size
     return held

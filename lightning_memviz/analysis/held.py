@@ -1,4 +1,4 @@
-"""What was held at one instant, for a post-mortem or a point."""
+"""This module says what was held at one instant, for a post-mortem or a point."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from lightning_memviz.model.labels import ACTIVATIONS, CATEGORIES, OTHER
 from lightning_memviz.model.tree import MemoryTree
 from lightning_memviz.model.view import TableView
 
-_LARGEST = 4
+_LARGEST = 4  # entries in each list of a summary, which is printed in a few lines
 
 
 class Held(NamedTuple):
@@ -25,10 +25,13 @@ class Held(NamedTuple):
 
     @classmethod
     def from_scan(cls, storages: Iterable[list[StorageSlice]], total: int | None) -> "Held":
-        """``total`` is the allocator's own count, where it keeps one."""
-        blocks = [_as_block(each) for slices in storages for each in slices]
-        if total is not None and (rest := total - sum(each.size for each in blocks)) > 0:
-            blocks.append(HeldBlock("", OTHER, "", rest, Description()))
+        """Returns what a tensor scan found. ``total`` is the allocator's own count, where it keeps one."""
+        blocks: list[HeldBlock] = []
+        for slices in storages:
+            blocks.extend(map(_as_block, slices))
+        found = sum(each.size for each in blocks)
+        if total is not None and total > found:
+            blocks.append(HeldBlock("", OTHER, "", total - found, Description()))
         return cls(blocks, traced=False)
 
     def tree(self) -> MemoryTree:
@@ -53,8 +56,10 @@ class Held(NamedTuple):
 
 
 def _as_block(found: StorageSlice) -> HeldBlock:
-    description = (
-        Description(shape=str(list(found.layout.shape)), dtype=found.layout.dtype) if found.layout else Description()
-    )
-    category = ACTIVATIONS if found.category == RESULT else found.category
+    description = Description()
+    if found.layout:
+        description = Description(shape=str(list(found.layout.shape)), dtype=found.layout.dtype)
+    category = found.category
+    if category == RESULT:
+        category = ACTIVATIONS
     return HeldBlock(found.layer, category, found.tensor, found.size, description)

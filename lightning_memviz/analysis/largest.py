@@ -1,4 +1,4 @@
-"""The largest layers and tensors of one instant, with like ones folded together."""
+"""These functions find the largest layers and tensors of one instant, with like ones folded together."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -27,14 +27,28 @@ class LargeLayer(NamedTuple):
 
 
 def held_blocks(view: TableView, event: int) -> Iterator[HeldBlock]:
-    table, alive, described = view.table, view.blocks.select(view.blocks.alive(event)), view.table.described()
-    columns = (alive.layer, alive.category, alive.tensor, alive.size, alive.description)
-    for layer, category, tensor, size, description in zip(*(column.tolist() for column in columns), strict=True):
+    table = view.table
+    alive = view.blocks.select(view.blocks.alive(event))
+    described = table.described()
+    columns = [column.tolist() for column in (alive.layer, alive.category, alive.tensor, alive.size, alive.description)]
+    for layer, category, tensor, size, description in zip(*columns, strict=True):
         yield HeldBlock(table.layers[layer], category, table.tensors[tensor], size, described[description])
 
 
 def largest_tensors(blocks: Iterable[HeldBlock], count: int | None) -> list[LikeTensors]:
-    """Tensors are alike if they have one shape, line and operator. An operator's gradients count with its result."""
+    """Returns the largest groups of tensors that have one shape, line and operator."""
+    found = []
+    for (dtype, shape, source), by_op in _group_like_tensors(blocks).items():
+        _fold_gradients(by_op)
+        for op, alike in by_op.items():
+            what = op or " + ".join(dict.fromkeys(CATEGORIES[each.category] for each in alike))
+            size = sum(each.size for each in alike)
+            found.append(LikeTensors(len(alike), dtype, shape, size, what, source))
+    return sorted(found, key=lambda each: -each.bytes)[:count]
+
+
+def _group_like_tensors(blocks: Iterable[HeldBlock]) -> dict[tuple[str, str, str], dict[str, list[HeldBlock]]]:
+    """Groups the blocks by dtype, shape and line, and then by their operator or their retaining attribute."""
     groups: dict[tuple[str, str, str], dict[str, list[HeldBlock]]] = defaultdict(lambda: defaultdict(list))
     for block in blocks:
         op, shape, dtype, source, *_ = block.description
@@ -42,22 +56,25 @@ def largest_tensors(blocks: Iterable[HeldBlock], count: int | None) -> list[Like
             if shape or source:
                 groups[dtype, shape, source][op].append(block)
         elif shape:
-            attribute = joined(block.layer, block.tensor) if block.category == RETAINED else ""
+            attribute = ""
+            if block.category == RETAINED:
+                attribute = joined(block.layer, block.tensor)
             groups[dtype, shape, ""][attribute].append(block)
+    return groups
 
-    found = []
-    for (dtype, shape, source), by_op in groups.items():
-        if forward := next((op for op in by_op if op and not op.endswith("_backward")), None):
-            for op in [op for op in by_op if op.endswith("_backward")]:
-                by_op[forward] += by_op.pop(op)
-        for op, alike in by_op.items():
-            what = op or " + ".join(dict.fromkeys(CATEGORIES[each.category] for each in alike))
-            found.append(LikeTensors(len(alike), dtype, shape, sum(each.size for each in alike), what, source))
-    return sorted(found, key=lambda each: -each.bytes)[:count]
+
+def _fold_gradients(by_op: dict[str, list[HeldBlock]]) -> None:
+    """Makes an operator's gradients count with its result."""
+    forward_ops = [op for op in by_op if op and not op.endswith("_backward")]
+    if not forward_ops:
+        return
+    backward_ops = [op for op in by_op if op.endswith("_backward")]
+    for op in backward_ops:
+        by_op[forward_ops[0]] += by_op.pop(op)
 
 
 def largest_attributes(blocks: Iterable[HeldBlock], count: int) -> list[tuple[str, int]]:
-    """Those that keep tensors from one batch to the next."""
+    """Returns the largest attributes that keep tensors from one batch to the next."""
     sizes: Counter[str] = Counter()
     for block in blocks:
         if block.category == RETAINED and block.tensor:
@@ -66,24 +83,32 @@ def largest_attributes(blocks: Iterable[HeldBlock], count: int) -> list[tuple[st
 
 
 def largest_layers(view: TableView, event: int, count: int, *, folded: bool) -> list[LargeLayer]:
-    """By their own bytes. If ``folded``, repeated blocks are one row, and each retaining attribute has its own."""
-    layers, blocks = view.table.layers, view.blocks
-    weights = sums(blocks.layer, blocks.requested * (blocks.category == PARAMETERS), len(layers))
-    pattern_of = dict(zip(layers, patterns(layers, weights.tolist()) if folded else layers, strict=True))
+    """Returns the layers with the most bytes of their own.
+
+    If ``folded``, repeated blocks are one row, and each retaining attribute has its own.
+    """
+    layers = view.table.layers
+    row_names = layers
+    if folded:
+        blocks = view.blocks
+        weights = sums(blocks.layer, blocks.requested * (blocks.category == PARAMETERS), len(layers))
+        row_names = patterns(layers, weights.tolist())
+    pattern_of = dict(zip(layers, row_names, strict=True))
     sizes: dict[str, Counter[int]] = defaultdict(Counter)
     members = defaultdict(set)
     for block in sorted(held_blocks(view, event), key=lambda each: each.category):
-        attribute = block.tensor if folded and block.category == RETAINED else ""
+        attribute = ""
+        if folded and block.category == RETAINED:
+            attribute = block.tensor
         name = joined(pattern_of[block.layer], attribute)
         sizes[name][block.category] += block.size
         members[name].add(joined(block.layer, attribute))
-    rows = (
-        LargeLayer(
-            name if len(members[name]) > 1 else min(members[name]),
-            held.total(),
-            CATEGORIES[held.most_common(1)[0][0]],
-            len(members[name]),
-        )
-        for name, held in sizes.items()
-    )
+    rows = [_large_layer(name, held, members[name]) for name, held in sizes.items()]
     return sorted(rows, key=lambda row: -row.size)[:count]
+
+
+def _large_layer(name: str, held: Counter[int], members: set[str]) -> LargeLayer:
+    if len(members) == 1:
+        (name,) = members
+    main_category, _ = held.most_common(1)[0]
+    return LargeLayer(name, held.total(), CATEGORIES[main_category], len(members))

@@ -1,34 +1,51 @@
-"""Which batches of a large job are shown in detail."""
+"""This module chooses which batches of a large job are shown in detail."""
 
 from lightning_memviz.model.job import Job, TracedBatch, worst_of
 
+# These limits keep the page of a large job small.
 MAX_BATCHES = 48
 MAX_RANKS = 16  # with a tree, a timeline and a history; every rank has its bar
 
 
 def detailed_ranks(job: Job) -> set[int]:
-    ordered = [batch.rank for batch in sorted(job.worst_by_rank, key=lambda batch: -batch.held)]
-    wanted = [job.worst.rank, ordered[len(ordered) // 2], ordered[-1]] if job.worst else []
-    wanted += [job.captures[0].rank, *([job.failure.rank] if job.failure else []), *ordered]
-    return set(list(dict.fromkeys([*wanted, *(capture.rank for capture in job.captures)]))[:MAX_RANKS])
+    highest_first = [batch.rank for batch in sorted(job.worst_by_rank, key=lambda batch: -batch.held)]
+    wanted = []
+    if job.worst:
+        median = highest_first[len(highest_first) // 2]
+        wanted += [job.worst.rank, median, highest_first[-1]]
+    wanted.append(job.captures[0].rank)
+    if job.failure:
+        wanted.append(job.failure.rank)
+    wanted += highest_first
+    wanted += [capture.rank for capture in job.captures]
+    distinct = list(dict.fromkeys(wanted))
+    return set(distinct[:MAX_RANKS])
 
 
 def detailed_batches(job: Job) -> list[TracedBatch]:
-    """The worst of each rank, the worst step on every rank, the worst of each stage, and then the largest others."""
+    """Returns the batches to show in detail.
+
+    First come the worst of each rank, the worst step on every rank and the worst of each stage. The largest others
+    fill the rest.
+    """
     ranks = detailed_ranks(job)
     candidates = [batch for batch in job.batches if batch.rank in ranks]
     groups: dict[tuple[int, str, str], list[TracedBatch]] = {}
     for batch in candidates:
         groups.setdefault((batch.rank, batch.table.device, batch.trace.position.stage), []).append(batch)
-    wanted = [job.deciding, job.worst, *(batch for batch in job.worst_by_rank if batch.rank in ranks)]
-    wanted += [batch for batch in candidates if job.worst and _moment(batch) == _moment(job.worst)]
-    wanted += [*map(worst_of, groups.values()), *sorted(candidates, key=lambda batch: -batch.held)]
-    chosen = set(list(dict.fromkeys(wanted))[:MAX_BATCHES])
+    wanted = [job.deciding, job.worst]
+    wanted += [batch for batch in job.worst_by_rank if batch.rank in ranks]
+    if job.worst:
+        wanted += [batch for batch in candidates if _moment(batch) == _moment(job.worst)]
+    wanted += [worst_of(group) for group in groups.values()]
+    wanted += sorted(candidates, key=lambda batch: -batch.held)
+    distinct = list(dict.fromkeys(wanted))
+    chosen = set(distinct[:MAX_BATCHES])
     return [batch for batch in candidates if batch in chosen]
 
 
 def within_rows(job: Job, most: int) -> list[TracedBatch]:
-    """The batches whose rows fit in a table of about that length: the worst first, then each rank's worst."""
+    """Returns the batches that fit in a table of about ``most`` rows: the worst first, then each rank's worst."""
     leaders = sorted(job.worst_by_rank, key=lambda batch: (batch is not job.worst, -batch.held))
     chosen: set[TracedBatch] = set()
     rows = 0

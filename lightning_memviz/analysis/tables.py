@@ -1,6 +1,6 @@
-"""A job as pandas tables."""
+"""This module turns a job into pandas tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from lightning_memviz.model.labels import CATEGORIES, PHASES
 from lightning_memviz.model.names import lineage
 from lightning_memviz.model.view import TIME_SLICES, TableView
 
-_TIME_SLICES_IN_ALL = 100_000
-_FEWEST_SLICES = 20
+_TIME_SLICES_IN_ALL = 100_000  # the batches share these, so that a large job's timeline stays small
+_FEWEST_SLICES = 20  # but each batch keeps a rough shape
 _PLAIN_TEXT_ROWS = 1_000_000  # past this, text columns are categorical, to save memory
+_MISSING = -1  # in a column of numbers that is nullable
 
 _BATCHES = [
     "rank",
@@ -79,12 +80,13 @@ def batches_table(job: Job) -> pd.DataFrame:
 
 
 def history_table(job: Job) -> pd.DataFrame:
-    rows = (
-        {**sample._asdict(), "rank": capture.rank, "device": capture.setup.device}
-        for capture in job.captures
-        for sample in capture.history
-    )
-    return _small_table(rows, _HISTORY)
+    return _small_table(_history_rows(job), _HISTORY)
+
+
+def _history_rows(job: Job) -> Iterator[dict[str, Any]]:
+    for capture in job.captures:
+        for sample in capture.history:
+            yield {**sample._asdict(), "rank": capture.rank, "device": capture.setup.device}
 
 
 def findings_table(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
@@ -103,9 +105,13 @@ def layers_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
         ("layer", "category", "tensor"), ("at_peak_bytes", "max_bytes", "unsharded_bytes", "compiled")
     )
     for batch in batches:
-        view, table = TableView(batch.table), batch.table
-        rows = view.rows(batch.peak_event)
+        table = batch.table
+        rows = TableView(table).rows(batch.peak_event)
         layer = table.blocks.layer[rows.block]
+        unsharded = widen(table.blocks.unsharded_size[rows.block])
+        at_peak = rows.held
+        if not table.measured:
+            at_peak = np.full(len(layer), _MISSING)
         gathered.add(
             batch,
             [
@@ -114,9 +120,9 @@ def layers_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
                 (table.blocks.tensor[rows.block], table.tensors),
             ],
             [
-                rows.held if table.measured else np.full(len(layer), -1),
+                at_peak,
                 rows.most,
-                np.where((unsharded := widen(table.blocks.unsharded_size[rows.block])) > 0, unsharded, -1),
+                np.where(unsharded > 0, unsharded, _MISSING),
                 _in_compiled_region(table.layers, batch.trace.compiled)[layer],
             ],
         )
@@ -124,7 +130,8 @@ def layers_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
 
 
 def _in_compiled_region(layers: Sequence[str], regions: Sequence[str]) -> Mask:
-    if not (names := set(regions)):
+    names = set(regions)
+    if not names:
         return np.zeros(len(layers), dtype=bool)
     return np.array([not names.isdisjoint(lineage(layer)) for layer in layers])
 
@@ -133,31 +140,40 @@ def allocations_table(batches: Sequence[TracedBatch]) -> pd.DataFrame:
     described = ("op", "shape", "dtype", "source", "needed", "holder")
     gathered = _TableBuilder(("layer", "category", "tensor", *described), ("bytes",), missing_if_empty=described)
     for batch in batches:
-        if (table := batch.table).measured:
-            held = np.flatnonzero(table.blocks.alive(batch.peak_event))
-            blocks, descriptions = table.blocks, table.blocks.description[held]
-            texts = [
-                (blocks.layer[held], table.layers),
-                (blocks.category[held], CATEGORIES),
-                (blocks.tensor[held], table.tensors),
-            ]
-            texts += [(getattr(table.descriptions, name)[descriptions], table.texts) for name in described]
-            gathered.add(batch, texts, [blocks.size[held]])
+        table = batch.table
+        if not table.measured:
+            continue
+        blocks = table.blocks
+        held = np.flatnonzero(blocks.alive(batch.peak_event))
+        descriptions = blocks.description[held]
+        texts = [
+            (blocks.layer[held], table.layers),
+            (blocks.category[held], CATEGORIES),
+            (blocks.tensor[held], table.tensors),
+        ]
+        texts += [(getattr(table.descriptions, name)[descriptions], table.texts) for name in described]
+        gathered.add(batch, texts, [blocks.size[held]])
     return gathered.frame()[["rank", "device", "trace", "layer", "category", "tensor", "bytes", *described]]
 
 
 def timeline_table(job: Job, batches: Sequence[TracedBatch]) -> pd.DataFrame:
-    """A batch that the page shows has the same points here. In a large job, the others have fewer."""
+    """Returns the timeline of the batches.
+
+    A batch that the page shows has the same points here. In a large job, the others have fewer.
+    """
     batches = [batch for batch in batches if batch.table.measured]
     on_the_page = set(detailed_batches(job))
-    fewer = min(TIME_SLICES, max(_TIME_SLICES_IN_ALL // max(len(batches), 1), _FEWEST_SLICES))
+    equal_share = _TIME_SLICES_IN_ALL // max(len(batches), 1)
+    fewer = min(TIME_SLICES, max(equal_share, _FEWEST_SLICES))
     gathered = _TableBuilder(("phase", "layer", "category"), ("time_us", "bytes", "reserved_bytes"))
     for batch in batches:
         view = TableView(batch.table)
         present = np.flatnonzero(np.bincount(batch.table.blocks.category))
-        chosen = view.thinned_events(TIME_SLICES if batch in on_the_page else fewer)
-        event, category = np.repeat(chosen, len(present)), np.tile(present, len(chosen))
-        reserved = np.full(len(event), -1) if view.reserved_at is None else view.reserved_at[event]
+        slices = TIME_SLICES if batch in on_the_page else fewer
+        chosen = view.thinned_events(slices)
+        event = np.repeat(chosen, len(present))
+        category = np.tile(present, len(chosen))
+        reserved = _reserved_at(view, event)
         phase, layer = view.running_at(event)
         gathered.add(
             batch,
@@ -166,6 +182,12 @@ def timeline_table(job: Job, batches: Sequence[TracedBatch]) -> pd.DataFrame:
         )
     columns = ["rank", "device", "trace", "time_us", "phase", "layer", "category", "bytes", "reserved_bytes"]
     return gathered.frame(nullable=("reserved_bytes",))[columns]
+
+
+def _reserved_at(view: TableView, events: Ints) -> Ints:
+    if view.reserved_at is None:
+        return np.full(len(events), _MISSING)
+    return view.reserved_at[events]
 
 
 def _small_table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> pd.DataFrame:
@@ -179,11 +201,16 @@ def _small_table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> pd.D
 def _column(name: str, values: list[Any]) -> Any:
     if name in _NOT_INTEGER:
         return values or pd.Series(values)
-    return pd.array(values, dtype="Int64") if None in values else np.array(values, dtype=np.int64)
+    if None in values:
+        return pd.array(values, dtype="Int64")
+    return np.array(values, dtype=np.int64)
 
 
 class _TableBuilder:
-    """Gathers millions of rows in little memory: text as codes, numbers in their narrowest type until the end."""
+    """A table builder gathers millions of rows in little memory.
+
+    Until the end, it keeps text as codes, and numbers in their narrowest type.
+    """
 
     def __init__(self, texts: Sequence[str], numbers: Sequence[str], missing_if_empty: Sequence[str] = ()) -> None:
         self._codes: dict[str, dict[str, int]] = {name: {} for name in ("device", *texts)}
@@ -202,32 +229,49 @@ class _TableBuilder:
         same = np.zeros(len(numbers[0]), dtype=np.int64)
         columns = {"rank": same + batch.rank, "trace": same + batch.trace.index}
         columns.update(zip(self._numbers, numbers, strict=True))
-        for name, (index, words) in zip(self._codes, [(same, [batch.table.device]), *texts], strict=True):
-            if self._last_words.get(name) != words:  # batches mostly have the same names
-                codes = self._codes[name]
-                self._last_words[name] = words
-                self._last_codes[name] = np.array([codes.setdefault(word, len(codes)) for word in words])
-            columns[name] = self._last_codes[name][index]
+        device = (same, [batch.table.device])
+        for name, (index, words) in zip(self._codes, [device, *texts], strict=True):
+            columns[name] = self._codes_of(name, words)[index]
         for name, values in columns.items():
-            self._chunks[name].append(values.astype(np.min_scalar_type(-int(values.max(initial=0)) - 1)))
+            narrowest_signed_type = np.min_scalar_type(-int(values.max(initial=0)) - 1)
+            self._chunks[name].append(values.astype(narrowest_signed_type))
+
+    def _codes_of(self, name: str, words: Sequence[str]) -> Ints:
+        if self._last_words.get(name) != words:  # batches mostly have the same names
+            codes = self._codes[name]
+            self._last_words[name] = words
+            self._last_codes[name] = np.array([codes.setdefault(word, len(codes)) for word in words])
+        return self._last_codes[name]
 
     def frame(self, nullable: Sequence[str] = (), flags: Sequence[str] = ()) -> pd.DataFrame:
-        """In the ``nullable`` columns, -1 stands for missing."""
+        """Returns the table. In the ``nullable`` columns, ``_MISSING`` stands for a missing value."""
         columns: dict[str, Any] = {}
         for name in list(self._chunks):
             values = np.concatenate([np.empty(0, dtype=np.int8), *self._chunks.pop(name)])
-            large = len(values) > _PLAIN_TEXT_ROWS
             if name in self._codes:
-                words = np.array(list(self._codes[name]), dtype=object)
-                if name in self._missing_if_empty:
-                    words, values = words[1:], values - 1
-                columns[name] = (
-                    pd.Categorical.from_codes(values, pd.Index(words)) if large else np.array([*words, None])[values]
-                )
+                columns[name] = self._text_column(name, values)
             elif name in flags:
                 columns[name] = values.astype(bool)
-            elif name in nullable and (missing := values < 0).any():
-                columns[name] = pd.arrays.IntegerArray(values.astype(np.int64), missing)
+            elif name in nullable:
+                columns[name] = _nullable_column(values)
+            elif name in ("rank", "trace") and len(values) > _PLAIN_TEXT_ROWS:
+                columns[name] = values.astype(np.int32)
             else:
-                columns[name] = values.astype(np.int32 if large and name in ("rank", "trace") else np.int64)
+                columns[name] = values.astype(np.int64)
         return pd.DataFrame(columns, copy=False)
+
+    def _text_column(self, name: str, codes: NDArray[Any]) -> Any:
+        words = np.array(list(self._codes[name]), dtype=object)
+        if name in self._missing_if_empty:  # the empty word's code goes from 0 to -1, which means missing below
+            words = words[1:]
+            codes = codes - 1
+        if len(codes) > _PLAIN_TEXT_ROWS:
+            return pd.Categorical.from_codes(codes, pd.Index(words))
+        return np.array([*words, None])[codes]
+
+
+def _nullable_column(values: NDArray[Any]) -> Any:
+    missing = values < 0
+    if missing.any():
+        return pd.arrays.IntegerArray(values.astype(np.int64), missing)
+    return values.astype(np.int64)
