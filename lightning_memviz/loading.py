@@ -1,4 +1,4 @@
-"""From a path to a job."""
+"""This module opens the job that a path names."""
 
 import os
 
@@ -13,12 +13,14 @@ from lightning_memviz.store.reader import read_run, runs_in
 
 
 def open_job(path: str | os.PathLike[str]) -> tuple[Job, FsPath]:
-    """The job, and where it was found: below ``path``, if that is a parent of runs."""
+    """Returns the job, and where it was found. That is below ``path``, if it is a parent of runs."""
     source = FsPath.of(path)
     try:
         if not source.exists():
             raise MemvizError(f"{source}: no such file or folder")
-        return _from_folder(source) if source.is_folder() else (_from_file(source), source)
+        if source.is_folder():
+            return _from_folder(source)
+        return _from_file(source), source
     except OSError as error:
         raise MemvizError(f"{source}: {error.strerror or error}") from error
     except MemoryError:
@@ -28,11 +30,14 @@ def open_job(path: str | os.PathLike[str]) -> tuple[Job, FsPath]:
 
 def every_run(path: str) -> list[FsPath]:
     source = FsPath.of(path)
-    return _runs_below(source, every=True) if source.is_folder() else [source]
+    if source.is_folder():
+        return _runs_below(source, every=True)
+    return [source]
 
 
 def _runs_below(source: FsPath, *, every: bool = False) -> list[FsPath]:
-    if not (runs := runs_in(source, every=every)):
+    runs = runs_in(source, every=every)
+    if not runs:
         raise MemvizError(f"{source}: no memviz capture in or below this folder")
     return runs
 
@@ -40,11 +45,11 @@ def _runs_below(source: FsPath, *, every: bool = False) -> list[FsPath]:
 def _from_folder(source: FsPath) -> tuple[Job, FsPath]:
     folder = _runs_below(source)[-1]
     captures, damaged = read_run(folder)
-    if not captures:
-        raise MemvizError(
-            message_of(missing_ranks.of_file(damaged[0])).text if damaged else f"{folder}: the run saved nothing"
-        )
-    return Job(captures, damaged), folder
+    if captures:
+        return Job(captures, damaged), folder
+    if damaged:
+        raise MemvizError(message_of(missing_ranks.of_file(damaged[0])).text)
+    raise MemvizError(f"{folder}: the run saved nothing")
 
 
 def _from_file(source: FsPath) -> Job:

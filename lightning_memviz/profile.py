@@ -1,4 +1,4 @@
-"""The result of a run, and the functions that work on saved ones."""
+"""This module holds the result of a run, and the functions that work on saved ones."""
 
 import html
 import logging
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 
 class Profile:
-    """A run's tables, tree and page. Get one from ``load`` or ``callback.profile``. Sizes are integer bytes.
+    """A profile has a run's tables, tree and page. Get one from ``load`` or ``callback.profile``.
+
+    Sizes are integer bytes.
 
     Attributes:
         source: The folder or file that it was loaded from, or None for a live run.
@@ -38,9 +40,10 @@ class Profile:
         self.source = source
 
     def __getstate__(self) -> dict[str, Any]:
-        """The captures as they are stored, so that a pickle opens in every release that opens their files."""
+        """Returns the captures as they are stored, so that a pickle opens in every release that opens their files."""
         job = self._job
-        captures, damaged = list(map(codec.encode, job.captures)), list(map(tuple, job.damaged))
+        captures = [codec.encode(capture) for capture in job.captures]
+        damaged = [tuple(file) for file in job.damaged]
         return {"captures": captures, "damaged": damaged, "whole": job.whole, "source": self.source}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -49,55 +52,63 @@ class Profile:
             self._job = old_pickles.job_of(state["_job"])
         else:
             damaged = [DamagedFile(*each) for each in state["damaged"]]
-            self._job = Job(list(map(codec.decode, state["captures"])), damaged, whole=state["whole"])
+            captures = [codec.decode(data) for data in state["captures"]]
+            self._job = Job(captures, damaged, whole=state["whole"])
 
     @cached_property
     def batches(self) -> "pd.DataFrame":
-        """One row per traced batch, rank and device."""
+        """This table has one row per traced batch, rank and device."""
         from lightning_memviz.analysis.tables import batches_table
 
         return batches_table(self._job)
 
     @cached_property
     def layers(self) -> "pd.DataFrame":
-        """The same by layer, category and tensor. ``at_peak_bytes`` sums to each batch's ``peak_bytes``."""
+        """This table splits each batch by layer, category and tensor.
+
+        ``at_peak_bytes`` sums to each batch's ``peak_bytes``.
+        """
         from lightning_memviz.analysis.tables import layers_table
 
         return layers_table(self._job.batches)
 
     @cached_property
     def allocations(self) -> "pd.DataFrame":
-        """One row per block that is held at a traced batch's peak, with its operator, shape, dtype and source line."""
+        """This table has one row per block that is held at a traced batch's peak.
+
+        A row gives the block's operator, shape, dtype and source line.
+        """
         from lightning_memviz.analysis.tables import allocations_table
 
         return allocations_table(self._job.batches)
 
     @cached_property
     def timeline(self) -> "pd.DataFrame":
-        """One row per moment of a traced batch and category. It is thinned, but always has the peak."""
+        """This table has one row per moment of a traced batch and category. It is thinned, but always has the peak."""
         from lightning_memviz.analysis.tables import timeline_table
 
         return timeline_table(self._job, self._job.batches)
 
     @cached_property
     def history(self) -> "pd.DataFrame":
-        """One row per sample of the counters."""
+        """This table has one row per sample of the counters."""
         from lightning_memviz.analysis.tables import history_table
 
         return history_table(self._job)
 
     @cached_property
     def findings(self) -> "pd.DataFrame":
-        """One row per diagnosis, the largest first."""
+        """This table has one row per diagnosis, the largest first."""
         from lightning_memviz.analysis.tables import findings_table
 
         return findings_table(each.as_row() for each in self._findings)
 
     @property
     def peak_bytes(self) -> int | None:
-        """The highest peak that is known for any rank, on its accelerator if it has one. None if none was measured.
+        """This is the highest peak that is known for any rank, on its accelerator if it has one.
 
-        On CUDA that is the peak of the whole run, also if it fell outside the traced batches.
+        It is None if no peak was measured. On CUDA it is the peak of the whole run, also if that fell outside the
+        traced batches.
         """
         return self._job.peak_bytes
 
@@ -111,7 +122,7 @@ class Profile:
         category: str | None = None,
         at: Literal["peak", "max"] = "peak",
     ) -> MemoryTree:
-        """The tree of the worst batch among those that match.
+        """Returns the tree of the worst batch among those that match.
 
         Args:
             rank: Default: rank 0, or the first rank that this profile has.
@@ -125,24 +136,28 @@ class Profile:
             raise MemvizError(f"category must be one of {', '.join(CATEGORIES)}; got {category!r}")
         if at not in ("peak", "max"):
             raise MemvizError(f"at must be 'peak' or 'max', got {at!r}")
-        rank = self._job.captures[0].rank if rank is None else rank
-        batch = worst_of(
-            each
-            for each in self._job.by_rank.get(rank, ())
-            if device in (None, each.table.device)
-            and stage in (None, each.trace.position.stage)
-            and trace in (None, each.trace.index)
-        )
+        if rank is None:
+            rank = self._job.captures[0].rank
+        batches = self._job.by_rank.get(rank, [])
+        if device is not None:
+            batches = [each for each in batches if each.table.device == device]
+        if stage is not None:
+            batches = [each for each in batches if each.trace.position.stage == stage]
+        if trace is not None:
+            batches = [each for each in batches if each.trace.index == trace]
+        batch = worst_of(batches)
         if batch is None:
             raise MemvizError(f"no traced batch has rank={rank}, device={device}, stage={stage} and trace={trace}")
         if batch.peak is None and at == "peak":
             raise MemvizError(
                 "that batch's peak was not measured (see findings): at='max' gives what the tensor scans found"
             )
-        return batch.tree(None if category is None else CATEGORIES.index(category), maxima=at == "max")
+        if category is None:
+            return batch.tree(maxima=at == "max")
+        return batch.tree(CATEGORIES.index(category), maxima=at == "max")
 
     def summary(self, budget: int | str | None = None) -> str:
-        """The text that a run prints.
+        """Returns the text that a run prints.
 
         Args:
             budget: Bytes, or a size such as ``"40GiB"``. The changes that bring the peak under it are added.
@@ -153,11 +168,13 @@ class Profile:
         lines = text.summary(self._job, self._findings, None)
         if budget is None:
             return lines
-        way = reach(self._job, parse_size(budget if isinstance(budget, str) else str(int(budget))))
+        if not isinstance(budget, str):
+            budget = str(int(budget))
+        way = reach(self._job, parse_size(budget))
         return f"{lines}\n\n{budget_text(self._job, way)}"
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """The report as one self-contained page. With a path, it is written there too."""
+        """Returns the report as one self-contained page. With a path, it is written there too."""
         from lightning_memviz.report.page import report_page
 
         page = report_page(self._job, self._findings)
@@ -181,7 +198,7 @@ Run = Profile | str | os.PathLike[str]
 
 
 def load(path: str | os.PathLike[str]) -> Profile:
-    """Read a run's folder, one rank's capture, a ``torch.profiler`` Chrome trace, or a CUDA memory snapshot.
+    """Reads a run's folder, one rank's capture, a ``torch.profiler`` Chrome trace, or a CUDA memory snapshot.
 
     Given a parent of runs, such as ``lightning_logs``, it takes the newest; ``source`` says which.
 
@@ -195,7 +212,7 @@ def load(path: str | os.PathLike[str]) -> Profile:
 
 
 def compare(a: Run, b: Run) -> "pd.DataFrame":
-    """What changed from ``a``'s peak to ``b``'s, by layer and category, the largest change first.
+    """Returns what changed from ``a``'s peak to ``b``'s, by layer and category, the largest change first.
 
     The columns are ``layer``, ``category``, ``a_bytes``, ``b_bytes`` and ``delta_bytes``. ``attrs["a"]`` and
     ``attrs["b"]`` say where each peak falls, and ``attrs["peak_moved"]`` whether that is in another phase.
@@ -209,7 +226,7 @@ def compare(a: Run, b: Run) -> "pd.DataFrame":
 
 
 def forecast(a: Run, b: Run) -> Forecast:
-    """From two short runs that differ only in batch size, the peak at any other.
+    """Forecasts the peak at any batch size, from two short runs that differ only in batch size.
 
     Example::
 
@@ -222,4 +239,6 @@ def forecast(a: Run, b: Run) -> Forecast:
 
 
 def _job_of(run: Run) -> Job:
-    return (run if isinstance(run, Profile) else load(run))._job
+    if isinstance(run, Profile):
+        return run._job
+    return load(run)._job

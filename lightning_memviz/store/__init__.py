@@ -1,1 +1,1 @@
-"""Captures on disk."""
+"""This package writes captures to disk, and reads them back."""

@@ -1,4 +1,4 @@
-"""A capture as versioned, compressed JSON. msgspec checks and converts the fields.
+"""A capture is stored as versioned, compressed JSON. msgspec checks and converts the fields.
 
 Python's own `json` reads and writes the text, because msgspec refuses UTF-16 and paths that are not valid Unicode.
 """
@@ -32,10 +32,12 @@ def encode(capture: Capture) -> bytes:
         finding.details = {_KINDS[type(finding.details)]: finding.details}
     for table in _tables(stored):
         for name in _SPARSE:
-            if not (column := getattr(table.blocks, name)).any():
+            column = getattr(table.blocks, name)
+            if not column.any():
                 setattr(table.blocks, name, column[:0])
     document = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(stored, enc_hook=columns.pack)}
-    return gzip.compress(json.dumps(document, separators=(",", ":")).encode(), compresslevel=1, mtime=0)
+    data = json.dumps(document, separators=(",", ":")).encode()
+    return gzip.compress(data, compresslevel=1, mtime=0)
 
 
 def decode(data: bytes) -> Capture:
@@ -53,7 +55,8 @@ def from_document(document: Any) -> Capture:
     try:
         for older in range(version, VERSION):
             MIGRATIONS[older](document)
-        capture = _capture_of(msgspec.convert(document, StoredCapture, dec_hook=lambda _, each: columns.unpack(each)))
+        stored = msgspec.convert(document, StoredCapture, dec_hook=lambda _, each: columns.unpack(each))
+        capture = _capture_of(stored)
     except msgspec.ValidationError as error:
         raise MemvizError(f"the capture is damaged ({error})") from error
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -64,8 +67,9 @@ def from_document(document: Any) -> Capture:
 
 def _capture_of(stored: StoredCapture) -> Capture:
     for finding in stored.findings:
-        require(isinstance(finding.details, dict) and [*finding.details] in ([kind] for kind in DETAILS), "details")
+        require(isinstance(finding.details, dict) and len(finding.details) == 1, "details")
         ((kind, details),) = finding.details.items()
+        require(kind in DETAILS, "details")
         finding.details = msgspec.convert(details, DETAILS[kind])
     for table in _tables(stored):
         for name in _SPARSE:
@@ -77,4 +81,7 @@ def _capture_of(stored: StoredCapture) -> Capture:
 
 
 def _tables(stored: StoredCapture) -> list[StoredTable]:
-    return [table for trace in stored.traces for table in trace.tables]
+    tables = []
+    for trace in stored.traces:
+        tables += trace.tables
+    return tables

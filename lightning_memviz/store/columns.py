@@ -1,4 +1,4 @@
-"""A column of a block table in JSON: unsigned little-endian integers, as base64."""
+"""In JSON, a column of a block table is the base64 of unsigned little-endian integers."""
 
 import base64
 import weakref
@@ -20,12 +20,16 @@ class _Packed(msgspec.Struct):
 
 
 def pack(column: Column) -> dict[str, Any]:
-    return {"width": column.itemsize, "base64": base64.b64encode(column.astype(f"<u{column.itemsize}").data).decode()}
+    little_endian = column.astype(f"<u{column.itemsize}")
+    return {"width": column.itemsize, "base64": base64.b64encode(little_endian.data).decode()}
 
 
 def unpack(value: Any) -> Column:
     packed = msgspec.convert(value, _Packed)
     raw = packed.base64
     column = np.frombuffer(raw, f"<u{packed.width}")
-    known = _known.setdefault(hash((len(raw), raw[::_SAMPLED])), column)
-    return known if known.base == raw and known.dtype == column.dtype else column
+    key = hash((len(raw), raw[::_SAMPLED]))
+    known = _known.setdefault(key, column)
+    if known.base == raw and known.dtype == column.dtype:
+        return known
+    return column

@@ -1,4 +1,4 @@
-"""Whole-file reads and writes on any fsspec path."""
+"""This module reads and writes whole files on any fsspec path."""
 
 import contextlib
 import glob
@@ -20,14 +20,18 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.units import GIB, MIB, format_size
 
-MAX_UNPACKED_BYTES = GIB
+MAX_UNPACKED_BYTES = GIB  # a small gzip file can unpack to more than the host has
 UNKNOWN_FORMAT = "not a memviz capture, a torch.profiler trace or a CUDA memory snapshot"
 _GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARKS_AND_SPACES = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
 
 
 @dataclass(frozen=True)
 class FsPath:
-    """A path on any file system that fsspec knows. It is never a pattern, as it would be to fsspec's `rm` and `mv`."""
+    """This is a path on any file system that fsspec knows.
+
+    It is never a pattern, as it would be to fsspec's `rm` and `mv`.
+    """
 
     fs: Any
     path: str
@@ -56,14 +60,18 @@ class FsPath:
 
     @property
     def is_root(self) -> bool:
-        """Whether it is the top of a file system or a bucket, beside which no folder can be made."""
-        return "/" not in self.path.strip("/") and (not self.is_local or not self.name)
+        """Tells whether this is the top of a file system or a bucket, beside which no folder can be made."""
+        if "/" in self.path.strip("/"):
+            return False
+        return not self.is_local or not self.name
 
     def __truediv__(self, name: str) -> "FsPath":
         return FsPath(self.fs, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+        if self.is_local:
+            return self.path
+        return str(self.fs.unstrip_protocol(self.path))
 
     def is_folder(self) -> bool:
         return bool(self.fs.isdir(self.path))
@@ -84,7 +92,7 @@ class FsPath:
         return bytes(self.fs.cat_file(self.path))
 
     def write(self, data: bytes) -> None:
-        """The file appears whole or not at all."""
+        """Writes the file so that it appears whole or not at all."""
         self.fs.makedirs(self.parent.path, exist_ok=True)
         if not self.is_local and getattr(self.fs, "async_impl", False):
             self.fs.pipe_file(self.path, data)  # object stores commit an upload at once, and cannot rename
@@ -122,7 +130,7 @@ class FsPath:
 
 
 def read_document(path: FsPath) -> Any:
-    """The JSON or the pickled plain data in a file, gzipped or not."""
+    """Returns the JSON or the pickled plain data in a file, gzipped or not."""
     try:
         with path.fs.open(path.path, "rb") as file:
             return parse_document(file)
@@ -133,10 +141,9 @@ def read_document(path: FsPath) -> Any:
 
 
 def parse_document(file: IO[bytes]) -> Any:
-    packed = file.read(2) == _GZIP_MAGIC
-    file.seek(0)
+    stream = _unzipped(file)
     try:
-        data = _read_object(gzip.GzipFile(fileobj=file) if packed else file)
+        data = _read_object(stream)
         if data.startswith(pickle.PROTO):
             return _unpickle(data)
         return json.loads(data)  # takes UTF-8, -16 or -32, with or without a byte-order mark
@@ -150,8 +157,16 @@ def parse_document(file: IO[bytes]) -> Any:
         raise MemvizError(f"the JSON is cut short or damaged ({error})") from error
 
 
+def _unzipped(file: IO[bytes]) -> IO[bytes] | gzip.GzipFile:
+    magic = file.read(2)
+    file.seek(0)
+    if magic == _GZIP_MAGIC:
+        return gzip.GzipFile(fileobj=file)
+    return file
+
+
 class _PlainUnpickler(pickle.Unpickler):
-    """A pickle can run code only through a class or a function that it names."""
+    """This unpickler refuses all classes and functions. A pickle can run code only through one that it names."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise MemvizError(f"{UNKNOWN_FORMAT}: this pickle refers to {module}.{name}, which is never loaded")
@@ -170,7 +185,8 @@ def _read_object(stream: IO[bytes] | gzip.GzipFile) -> bytearray:
     data = bytearray(stream.read(MIB))
     if not data:
         raise MemvizError("the file is empty")
-    if bytes(data).lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] not in (b"{", b"[", b"", pickle.PROTO):
+    first_byte = bytes(data).lstrip(_BYTE_ORDER_MARKS_AND_SPACES)[:1]
+    if first_byte not in (b"{", b"[", b"", pickle.PROTO):
         raise MemvizError(UNKNOWN_FORMAT)
     while chunk := stream.read(16 * MIB):
         data += chunk

@@ -1,8 +1,9 @@
-"""A run's folder: choosing it, and saving one rank's capture into it."""
+"""This module chooses a run's folder, and saves one rank's capture into it."""
 
 import dataclasses
 import itertools
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_memviz.model.capture import Capture, Trace
@@ -25,10 +26,8 @@ class Claim(NamedTuple):
 
 
 def claim(base: FsPath, run_id: str, rank: int) -> Claim:
-    """The first of ``base``, ``base-1``, ``base-2``... that is this run's already, or that holds no run's files."""
-    stem = base / "memviz" if base.is_root else base
-    for number in itertools.count():
-        folder = FsPath(base.fs, f"{stem.path}-{number}") if number else base
+    """Claims the first of ``base``, ``base-1``, ``base-2``... that is this run's already, or holds no run's files."""
+    for folder in _candidates(base):
         if not _is_taken(folder, run_id):
             _bid_for(folder, run_id, rank)
         if (folder / MARKER).exists():
@@ -36,6 +35,15 @@ def claim(base: FsPath, run_id: str, rank: int) -> Claim:
             if owner == run_id:
                 return Claim(folder, first_rank == "0")
     raise AssertionError("unreachable")
+
+
+def _candidates(base: FsPath) -> Iterator[FsPath]:
+    yield base
+    stem = base
+    if base.is_root:
+        stem = base / "memviz"
+    for number in itertools.count(1):
+        yield FsPath(base.fs, f"{stem.path}-{number}")
 
 
 def give_up(folder: FsPath, rank: int) -> None:
@@ -47,10 +55,11 @@ def give_up(folder: FsPath, rank: int) -> None:
 
 
 def _bid_for(folder: FsPath, run_id: str, rank: int) -> None:
-    """An object store cannot create a file only if it is new. So each job leaves a bid, and then looks for others.
+    """Leaves a bid, and then marks the folder as this run's if no other job has a bid there.
 
-    Of two jobs that bid at once, at least one sees the other's bid or marker, and goes on to the next folder. If
-    both go on, their bids stay, so that a rank which comes later goes on too.
+    An object store cannot create a file only if it is new. Of two jobs that bid at once, at least one sees the other's
+    bid or marker, and goes on to the next folder. If both go on, their bids stay, so that a rank which comes later
+    goes on too.
     """
     bid = folder / f"{_BID}{run_id}.{rank}"
     bid.write(b"")
@@ -67,8 +76,9 @@ def _is_taken(folder: FsPath, run_id: str) -> bool:
 
 
 def run_name(folder: FsPath) -> str:
-    """Such as ``lightning_logs/version_3``."""
-    return "/".join(folder.path.removesuffix("/memviz").strip("/").split("/")[-2:])
+    """Returns the last two parts of the run's folder, such as ``lightning_logs/version_3``."""
+    parts = folder.path.removesuffix("/memviz").strip("/").split("/")
+    return "/".join(parts[-2:])
 
 
 def capture_file(folder: FsPath, rank: int) -> FsPath:
@@ -76,7 +86,7 @@ def capture_file(folder: FsPath, rank: int) -> FsPath:
 
 
 class RankFiles:
-    """One rank's capture: a whole file, and the small parts saved since that was last written."""
+    """One rank's capture is stored as a whole file, and the small parts saved since that was last written."""
 
     def __init__(self, folder: FsPath, rank: int) -> None:
         self._whole = capture_file(folder, rank)

@@ -1,4 +1,4 @@
-"""Checks a capture from a file well enough that no analysis can trip over it."""
+"""This module checks a capture from a file, well enough that no analysis can fail on it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.findings import Verbatim
 from lightning_memviz.model.labels import CATEGORIES, PHASES
 
-MAX_LAYER_DEPTH = 200
+MAX_LAYER_DEPTH = 200  # the tree is walked by recursion
 
 
 def require(condition: bool, key: str) -> None:
@@ -29,13 +29,17 @@ def check(capture: Capture) -> None:
 
 
 def _is_in_range(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_in_range, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float) or abs(value) < MAX_NUMBER  # false for NaN too
+    if isinstance(value, dict):
+        return all(map(_is_in_range, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_in_range, value))
+    if isinstance(value, int | float):
+        return abs(value) < MAX_NUMBER  # false for NaN too
+    return True
 
 
 def _check_table(table: BlockTable) -> None:
-    events, layers = len(table.time_us), len(table.layers)
+    events = len(table.time_us)
     require(events > 0 and int(table.time_us.max()) < MAX_NUMBER, "time_us")
     require(table.layers[:1] == [""] and table.tensors[:1] == [""], "layers")
     require(table.texts[:1] == [""] and len(table.descriptions.op) > 0, "texts")
@@ -43,9 +47,17 @@ def _check_table(table: BlockTable) -> None:
         require(max(layer.count(".") for layer in table.layers) < MAX_LAYER_DEPTH, "layers")
     require(table.failed_at is None or 0 <= table.failed_at < events, "failed_at")
 
-    limits = {"layer": layers, "category": len(CATEGORIES), "tensor": len(table.tensors), "phase": len(PHASES)}
-    limits.update(allocated_at=events, freed_at=events + 1, start=events, description=len(table.descriptions.op))
-    limits.update(dict.fromkeys(vars(table.descriptions), len(table.texts)))
+    limits = {
+        "layer": len(table.layers),
+        "category": len(CATEGORIES),
+        "tensor": len(table.tensors),
+        "phase": len(PHASES),
+        "allocated_at": events,
+        "freed_at": events + 1,
+        "start": events,
+        "description": len(table.descriptions.op),
+        **dict.fromkeys(vars(table.descriptions), len(table.texts)),
+    }
     for columns in (table.blocks, table.phases, table.reserved, table.descriptions):
         _check_columns(columns, limits)
     require(bool((table.blocks.allocated_at < table.blocks.freed_at).all()), "freed_at")

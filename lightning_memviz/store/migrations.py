@@ -1,4 +1,4 @@
-"""Brings the JSON of an older capture up to date, one format version at a time."""
+"""The migrations bring the JSON of an older capture up to date, one format version at a time."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +15,8 @@ def _from_version_1(document: Document) -> None:
 
 
 def _table_from_version_1(old: Document) -> Document:
-    empty, one_zero = ({"width": 1, "base64": data} for data in ("", "AA=="))
+    empty = {"width": 1, "base64": ""}
+    one_zero = {"width": 1, "base64": "AA=="}
     blocks = {key: old[key] for key in ("size", "layer", "category", "tensor")}
     blocks.update(allocated_at=old["born"], freed_at=old["died"], unsharded_size=old["unsharded"])
     blocks.update(rounding=empty, description=empty)
@@ -33,12 +34,19 @@ def _table_from_version_1(old: Document) -> Document:
 
 
 def _from_version_2(document: Document) -> None:
-    """Failures, gaps and a plan's notes were all findings, and each finding had a message in place of its figures."""
-    old, plan = document["findings"], document["setup"].get("plan")
+    """Sorts the old findings into findings, failures, gaps and a plan's notes.
+
+    In version 2 these were all findings, and each had a message in place of its figures.
+    """
+    old = document["findings"]
+    plan = document["setup"].get("plan")
     document.update(findings=[], failures=[], gaps=[])
     document["setup"]["knows_needs"] = False
-    for described in (table["descriptions"] for trace in document["traces"] for table in trace["block_tables"]):
-        described["needed"] = described["holder"] = columns.pack(columns.unpack(described["op"]) * 0)
+    for trace in document["traces"]:
+        for table in trace["block_tables"]:
+            described = table["descriptions"]
+            zeros = columns.pack(columns.unpack(described["op"]) * 0)
+            described.update(needed=zeros, holder=zeros)
     if plan:
         plan["notes"] = {"verbatim": []}
     for finding in old:
@@ -55,21 +63,22 @@ def _from_version_2(document: Document) -> None:
 
 def _failure_from_version_2(finding: Document, document: Document) -> Document:
     message = finding["message"]
-    device = re.match(r"Out of memory on (\S+)", message)
-    phases = re.findall(r" during (forward|backward|optimizer|other)\b", message.partition("\n")[0]) or ["other"]
-    batch = re.search(r"^Stage (\w+), step (\d{1,18})", message, re.MULTILINE)
-    allocation = {
-        "device": device[1] if device else document["setup"]["device"],
-        "size": finding["bytes"],
-        "phase": phases[-1],
-        "layer": None if finding["location"] == phases[-1] else finding["location"],
-    }
-    position = batch and {"stage": batch[1], "step": int(batch[2])}
+    first_line = message.partition("\n")[0]
+    phases = re.findall(r" during (forward|backward|optimizer|other)\b", first_line) or ["other"]
+    phase = phases[-1]
+    named = re.match(r"Out of memory on (\S+)", message)
+    device = named[1] if named else document["setup"]["device"]
+    allocation = {"device": device, "size": finding["bytes"], "phase": phase, "layer": None}
+    if finding["location"] != phase:
+        allocation["layer"] = finding["location"]
+    position = None
+    if batch := re.search(r"^Stage (\w+), step (\d{1,18})", message, re.MULTILINE):
+        position = {"stage": batch[1], "step": int(batch[2])}
     return {"rank": document["rank"], "allocation": allocation, "position": position, "verbatim": message}
 
 
 def _from_version_3(document: Document) -> None:
-    """Gaps and shapes were text, and a plan's notes were flags."""
+    """Turns gaps and shapes from text into data, and a plan's flags into notes."""
     document["gaps"] = [
         {"kind": "verbatim", "location": gap["location"], "names": [gap["message"]]} for gap in document["gaps"]
     ]
@@ -110,7 +119,8 @@ def _shapes_from_text(text: str) -> list[Any]:
     shapes = []
     for match in _SHAPE.finditer(text):
         name, sizes, length, items = match.groups()
-        shapes.append([name, [int(size) for size in re.findall(r"\d+", sizes or length or "")], items or ""])
+        numbers = re.findall(r"\d+", sizes or length or "")
+        shapes.append([name, [int(number) for number in numbers], items or ""])
     return shapes
 
 
@@ -119,7 +129,8 @@ def _notes_from_flags(flags: Document, plan: Document, traces: list[Document]) -
         if flags.get(flag):
             yield {"kind": kind}
     for key, kind in _LISTS.items():
-        yield from ({"kind": kind, "name": name} for name in flags.get(key, ()))
+        for name in flags.get(key, ()):
+            yield {"kind": kind, "name": name}
     for read in flags.get("reads", ()):
         yield {"kind": "value_read", "name": read["got"], "line": read["line"]}
     if flags.get("lacks_kernels"):
@@ -137,7 +148,8 @@ def _notes_from_flags(flags: Document, plan: Document, traces: list[Document]) -
     elif flags.get("skipped_epochs"):
         yield {"kind": "failed_epoch", "name": flags["skipped_epochs"], "number": flags["last_epoch"]}
 
-    stage, has_no_trainer = flags.get("stage", "fit"), flags.get("has_no_trainer")
+    stage = flags.get("stage", "fit")
+    has_no_trainer = flags.get("has_no_trainer")
     if stage != "fit" and has_no_trainer:
         yield {"kind": "only_inference"}
     elif stage != "fit":

@@ -1,4 +1,4 @@
-"""Finding a run's folder, and reading every rank's capture from it."""
+"""This module finds a run's folder, and reads every rank's capture from it."""
 
 import contextlib
 import dataclasses
@@ -8,38 +8,45 @@ from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.model.capture import Capture
+from lightning_memviz.model.capture import Capture, Point, Sample, Trace
 from lightning_memviz.model.job import DamagedFile
 from lightning_memviz.store import integrity
 from lightning_memviz.store.codec import from_document
 from lightning_memviz.store.files import FsPath, read_document
 from lightning_memviz.store.folder import MARKER, RANK_ENTRY
 
-MAX_SEARCH_DEPTH = 4
-_MANY_FILES, _THREADS = 16, 3
+MAX_SEARCH_DEPTH = 4  # so that a search does not walk through a whole tree of data
+_MANY_FILES = 16  # fewer are not worth a pool of threads
+_THREADS = 3
 _DEEPEST = 16  # links may form a loop
 
 
 def runs_in(parent: FsPath, *, every: bool = False) -> list[FsPath]:
-    """``parent`` if it holds a run, else the runs below it. The one that started last comes last.
+    """Returns ``parent`` if it holds a run, and else the runs below it. The one that started last comes last.
 
-    With ``every``, also those that lie deep, and those that were killed before they saved anything.
+    With ``every``, it also returns those that lie deep, and those that were killed before they saved anything.
     """
-    runs = list(_runs(parent, _DEEPEST if every else MAX_SEARCH_DEPTH, with_empty=every))
-    return runs if len(runs) < 2 else sorted(runs, key=_started)
+    depth = _DEEPEST if every else MAX_SEARCH_DEPTH
+    runs = list(_runs(parent, depth, with_empty=every))
+    if len(runs) > 1:  # sorting reads a file of each run
+        runs.sort(key=_started)
+    return runs
 
 
 def read_run(folder: FsPath, skip: Container[int] = ()) -> tuple[list[Capture], list[DamagedFile]]:
-    """Each rank's capture, and each file that could not be read."""
+    """Returns each rank's capture, and each file that could not be read."""
     parts: dict[int, list[Capture]] = defaultdict(list)
     damaged = []
+    run_ids = set()
     files = [(rank, file) for rank, file in _capture_files(folder) if rank not in skip]
-    for (rank, _), found in zip(files, _read_all([file for _, file in files]), strict=True):
+    results = _read_all([file for _, file in files])
+    for (rank, _), found in zip(files, results, strict=True):
         if isinstance(found, str):
             damaged.append(DamagedFile(rank, found))
         else:
             parts[found.rank].append(found)
-    if len({part.run_id for group in parts.values() for part in group}) > 1:
+            run_ids.add(found.run_id)
+    if len(run_ids) > 1:
         raise MemvizError(f"{folder}: holds captures from different runs")
     return [_join(parts[rank]) for rank in sorted(parts)], damaged
 
@@ -47,14 +54,15 @@ def read_run(folder: FsPath, skip: Container[int] = ()) -> tuple[list[Capture], 
 def read_capture(file: FsPath) -> Capture:
     document = read_document(file)
     try:
-        integrity.check(capture := from_document(document))
+        capture = from_document(document)
+        integrity.check(capture)
     except MemvizError as error:
         raise MemvizError(f"{file}: {error}") from error
     return capture
 
 
 def _read_all(files: list[FsPath]) -> list[Capture | str]:
-    """Each capture, or what is wrong with it. Other threads go on while one unzips or waits for the storage."""
+    """Returns each capture, or what is wrong with it. Other threads go on while one unzips or waits for the storage."""
 
     def read(file: FsPath) -> Capture | str:
         try:
@@ -70,19 +78,30 @@ def _read_all(files: list[FsPath]) -> list[Capture | str]:
 
 
 def _join(parts: list[Capture]) -> Capture:
+    """Joins the files of one rank. A later revision replaces what an earlier one has."""
     parts.sort(key=lambda part: part.revision)
-    traces = {trace.index: trace for part in parts for trace in part.traces}
-    history = next((part.history for part in reversed(parts) if part.history), [])
-    points = next((part.points for part in reversed(parts) if part.points), [])
+    traces: dict[int, Trace] = {}
+    history: list[Sample] = []
+    points: list[Point] = []
+    for part in parts:
+        traces.update((trace.index, trace) for trace in part.traces)
+        history = part.history or history
+        points = part.points or points
     in_order = [traces[index] for index in sorted(traces)]
     return dataclasses.replace(parts[-1], traces=in_order, history=history, points=points)
 
 
 def _capture_files(folder: FsPath) -> Iterator[tuple[int, FsPath]]:
     for entry in folder.entries():
-        if match := RANK_ENTRY.fullmatch(entry.name):
-            files = entry.entries() if entry.name.endswith(".parts") else [entry]
-            yield from ((int(match[1]), file) for file in files if not file.name.startswith("."))
+        match = RANK_ENTRY.fullmatch(entry.name)
+        if not match:
+            continue
+        files = [entry]
+        if entry.name.endswith(".parts"):
+            files = entry.entries()
+        for file in files:
+            if not file.name.startswith("."):
+                yield int(match[1]), file
 
 
 def _runs(folder: FsPath, depth: int, *, with_empty: bool) -> Iterator[FsPath]:
@@ -90,7 +109,9 @@ def _runs(folder: FsPath, depth: int, *, with_empty: bool) -> Iterator[FsPath]:
         entries = folder.entries()
     except PermissionError:
         return
-    if any(RANK_ENTRY.fullmatch(entry.name) or (with_empty and entry.name == MARKER) for entry in entries):
+    names = [entry.name for entry in entries]
+    has_captures = any(RANK_ENTRY.fullmatch(name) for name in names)
+    if has_captures or (with_empty and MARKER in names):
         yield folder
     elif depth:
         for entry in entries:
@@ -99,7 +120,10 @@ def _runs(folder: FsPath, depth: int, *, with_empty: bool) -> Iterator[FsPath]:
 
 
 def _started(folder: FsPath) -> str:
-    """Run ids begin with the start time, which survives copying as the times of files do not."""
+    """Returns a text that begins with the run's id.
+
+    An id begins with the start time, which survives copying as the times of files do not.
+    """
     marker = folder / MARKER
     if marker.exists():
         return marker.read().decode(errors="replace")

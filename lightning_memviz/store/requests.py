@@ -1,4 +1,4 @@
-"""The files through which `lightning-memviz trace` talks to a running job. Each caller has its own two."""
+"""`lightning-memviz trace` talks to a running job through files. Each caller has its own two."""
 
 import uuid
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from lightning_memviz.store.files import FsPath
 POLL_SECONDS = 2.0
 DONE = "done"
 _FOLDER = ".memviz-trace"
-_REQUEST, _ANSWER = ".request", ".answer"
+_REQUEST = ".request"
+_ANSWER = ".answer"
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,11 @@ class TraceRequest:
         return request
 
     def answer(self, progress: str) -> None:
-        """``progress`` is ``DONE``, or anything that changes while the job lives."""
+        """Writes the job's answer. ``progress`` is ``DONE``, or anything that changes while the job lives."""
         self._file(_ANSWER).write(progress.encode())
 
     def read_answer(self) -> str:
-        """It is empty until the job has answered."""
+        """Returns the job's answer, which is empty until the job has answered."""
         file = self._file(_ANSWER)
         file.fs.invalidate_cache(file.parent.path)
         try:

@@ -1,4 +1,4 @@
-"""The keys of the current format version, and the types of their values. docs/capture-format.md describes them.
+"""This module lists the keys of the current format version, and their types. docs/capture-format.md describes them.
 
 Each field is named after the attribute that it holds, and ``name`` gives its key where that differs. The keys belong
 to the file: a change to one needs a migration.
