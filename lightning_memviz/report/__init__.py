@@ -1,1 +1,1 @@
-"""Text, CSV files and pages, made from a job alone."""
+"""This package makes text, CSV files and pages from a job alone."""

@@ -1,4 +1,4 @@
-"""The charts' options, built with pyecharts. The page's script adds the selected batch's data and the theme.
+"""This module builds the charts' options with pyecharts. The page's script adds the batch's data and the theme.
 
 No text of the user's passes through pyecharts, whose own rendering would let a name run as code.
 """
@@ -18,8 +18,15 @@ _NO_LABEL = opts.LabelOpts(is_show=False)
 
 @functools.cache
 def report_charts() -> dict[str, Any]:
-    charts = {"sunburst": _sunburst(), "treemap": _treemap(), "timeline": _timeline(), "ranks": _ranks()}
-    return {name: _options(chart) for name, chart in {**charts, "history": _history(), "growth": _growth()}.items()}
+    charts = {
+        "sunburst": _sunburst(),
+        "treemap": _treemap(),
+        "timeline": _timeline(),
+        "ranks": _ranks(),
+        "history": _history(),
+        "growth": _growth(),
+    }
+    return {name: _options(chart) for name, chart in charts.items()}
 
 
 def comparison_charts() -> dict[str, Any]:
@@ -105,15 +112,16 @@ def _with_axes(chart: Any, x: str, y: str, *, zoom: bool = False) -> Any:
     def axis(kind: str, lines: bool) -> Any:
         return opts.AxisOpts(type_=kind, splitline_opts=opts.SplitLineOpts(is_show=lines))
 
-    sliders = [
-        opts.DataZoomOpts(type_=kind, range_start=0, range_end=100, filter_mode="none") for kind in ("slider", "inside")
-    ]
+    sliders = None
+    if zoom:
+        kinds = ("slider", "inside")
+        sliders = [opts.DataZoomOpts(type_=kind, range_start=0, range_end=100, filter_mode="none") for kind in kinds]
     return _with_tooltip(
         chart,
         "axis",
         xaxis_opts=axis(x, y == "category"),
         yaxis_opts=axis(y, y == "value"),
-        datazoom_opts=sliders if zoom else None,
+        datazoom_opts=sliders,
     )
 
 
@@ -123,4 +131,5 @@ def _with_tooltip(chart: Any, trigger: str, **more: Any) -> Any:
 
 
 def _options(chart: Any) -> Any:
-    return {**json.loads(json.dumps(chart.get_options(), default=default)), "animation": False}
+    as_json = json.dumps(chart.get_options(), default=default)
+    return {**json.loads(as_json), "animation": False}

@@ -1,28 +1,35 @@
-"""How the memory of a whole device adds up, at one moment. A sentence is a list of texts and sizes."""
+"""A panel shows how the memory of a whole device adds up, at one moment. A sentence is a list of texts and sizes."""
 
 from typing import Any
 
-from lightning_memviz.model.failure import Failure
+from lightning_memviz.model.failure import FailedAllocation, Failure
 from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.plan import Plan
 from lightning_memviz.report.sentences.plan import outside_torch
 
 Panel = dict[str, Any]
+_Parts = list[tuple[str, int, str]]  # each has a name, a size and a meaning
+_Sentence = list[str | int]
 
 
 def of_job(job: Job) -> Panel | None:
-    """A verdict or a failure has one sum, whichever batch is selected."""
+    """Returns the panel of a verdict or a failure, which is the same whichever batch is selected."""
     if job.plan:
         return _of_plan(job, job.plan)
-    return _of_failure(job, job.failure) if job.failure else None
+    if job.failure:
+        return _of_failure(job, job.failure)
+    return None
 
 
 def of_batch(batch: TracedBatch) -> Panel | None:
-    reserved, outside, capacity = batch.table.peak_reserved, batch.table.outside, batch.capacity
+    reserved = batch.table.peak_reserved
+    outside = batch.table.outside
+    capacity = batch.capacity
     if reserved is None:
         return None
     parts, sentence = _within_torch(batch.held, reserved, "at this batch's peak")
-    if outside is None or reserved + outside > (capacity or reserved + outside):  # it was read after the batch
+    # What is outside torch was read after the batch, so the sum can be more than the device has.
+    if outside is None or (capacity and reserved + outside > capacity):
         return {"parts": parts, "sentence": [*sentence, ". What else was on the device then was not measured."]}
     neighbours = batch.capture.setup.neighbour_bytes
     parts += _outside_torch(outside, neighbours)
@@ -36,7 +43,7 @@ def of_batch(batch: TracedBatch) -> Panel | None:
     return {"parts": parts, "sentence": sentence, "capacity": capacity}
 
 
-def _outside_torch(own: int, neighbours: int | None) -> list[tuple[str, int, str]]:
+def _outside_torch(own: int, neighbours: int | None) -> _Parts:
     if neighbours is None:
         return [("outside torch", own, "the CUDA context, NCCL and any other processes, which could not be told apart")]
     parts = [("outside torch", own, "the CUDA context and NCCL")]
@@ -46,14 +53,14 @@ def _outside_torch(own: int, neighbours: int | None) -> list[tuple[str, int, str
 
 
 def _of_plan(job: Job, plan: Plan) -> Panel:
-    capacity, needed = job.captures[0].setup.capacity_bytes or 0, plan.reserved_bytes + plan.allowance_bytes
-    if (batch := job.deciding) and batch.table.peak_reserved == plan.reserved_bytes and not job.untraced_peak:
+    capacity = job.captures[0].setup.capacity_bytes or 0
+    needed = plan.reserved_bytes + plan.allowance_bytes
+    batch = job.deciding
+    if batch and batch.table.peak_reserved == plan.reserved_bytes and not job.untraced_peak:
         parts, sentence = _within_torch(batch.held, plan.reserved_bytes, "at the deciding batch's peak")
     else:
-        parts, sentence = (
-            [("reserved", plan.reserved_bytes, "by torch, at most")],
-            [plan.reserved_bytes, " is reserved"],
-        )
+        parts = [("reserved", plan.reserved_bytes, "by torch, at most")]
+        sentence = [plan.reserved_bytes, " is reserved"]
     what = outside_torch(plan)
     parts.append(("outside torch", plan.allowance_bytes, f"left for {what}"))
     sentence += [". With ", plan.allowance_bytes, f" for {what}, the job needs ", needed, " of the card's ", capacity]
@@ -68,24 +75,37 @@ def _of_plan(job: Job, plan: Plan) -> Panel:
 
 
 def _of_failure(job: Job, failure: Failure) -> Panel | None:
-    if not (failure.idle and failure.held and failure.allocation.size):
+    failed = failure.allocation
+    idle = failure.idle
+    if not (idle and failure.held and failed.size):
         return None
-    held, idle = sum(size for _, size in failure.held.categories), failure.idle
+    held = sum(size for _, size in failure.held.categories)
     parts, sentence = _within_torch(held, held + idle.unused, "when the allocation failed")
-    setup = next(each for each in job.captures if each.failures).setup
-    capacity = setup.capacity_bytes if setup.device == failure.allocation.device else None
-    if failure.allocation.is_limited:
-        capacity = held + idle.unused + idle.free
-    rest, neighbours = (capacity or 0) - held - idle.unused - idle.free, failure.allocation.neighbour_bytes
+    open_to_torch = held + idle.unused + idle.free
+    capacity = _capacity_at_failure(job, failed, open_to_torch)
+    rest = (capacity or 0) - open_to_torch
     if rest > 0:
-        parts += _outside_torch(max(rest - (neighbours or 0), 0), neighbours)
+        own = max(rest - (failed.neighbour_bytes or 0), 0)
+        parts += _outside_torch(own, failed.neighbour_bytes)
+    elif rest < 0:
+        capacity = None
     parts.append(("free", idle.free, "what torch could still take"))
-    sentence = ["When ", failure.allocation.size, " could not be allocated: ", *sentence, ", and ", idle.free, " free."]
-    sentence += [" The capacity is the limit that was set for torch."] * failure.allocation.is_limited
-    return {"parts": parts, "sentence": sentence, "capacity": capacity if rest >= 0 else None}
+    sentence = ["When ", failed.size, " could not be allocated: ", *sentence, ", and ", idle.free, " free."]
+    if failed.is_limited:
+        sentence.append(" The capacity is the limit that was set for torch.")
+    return {"parts": parts, "sentence": sentence, "capacity": capacity}
 
 
-def _within_torch(held: int, reserved: int, when: str) -> tuple[list[tuple[str, int, str]], list[str | int]]:
+def _capacity_at_failure(job: Job, failed: FailedAllocation, open_to_torch: int) -> int | None:
+    if failed.is_limited:
+        return open_to_torch
+    setup = next(each for each in job.captures if each.failures).setup
+    if setup.device != failed.device:
+        return None
+    return setup.capacity_bytes
+
+
+def _within_torch(held: int, reserved: int, when: str) -> tuple[_Parts, _Sentence]:
     unused = max(reserved - held, 0)
     parts = [("allocated", held, f"tensors, {when}"), ("unused", unused, "reserved by torch, for later tensors")]
     return parts, [held, " allocated + ", unused, " unused = ", reserved, " reserved by torch"]

@@ -1,4 +1,4 @@
-"""Each category's colour and meaning, the same in every chart."""
+"""The legend gives each category its colour and meaning, which are the same in every chart."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""All the files that a job's captures are made into."""
+"""This module makes all the output files from a job's captures."""
 
 import re
 from functools import cached_property
@@ -7,7 +7,7 @@ import pandas as pd
 
 from lightning_memviz.analysis import tables
 from lightning_memviz.analysis.selection import within_rows
-from lightning_memviz.model.job import Job
+from lightning_memviz.model.job import Job, TracedBatch
 from lightning_memviz.model.units import printable
 from lightning_memviz.report import text
 from lightning_memviz.report.page import report_page
@@ -53,22 +53,24 @@ class Outputs:
             )
         files = {REPORT: self.page, LOG: log}
         for name, table in self.tables.items():
-            marked = table.assign(plan=True) if self.job.plan else table  # a file may be passed on by itself
-            files[f"{name}.csv"] = as_plain_text(marked).to_csv(index=False, lineterminator="\r\n")
+            if self.job.plan:  # each file says so, since it may be passed on by itself
+                table = table.assign(plan=True)
+            files[f"{name}.csv"] = as_plain_text(table).to_csv(index=False, lineterminator="\r\n")
         return {name: text.as_bytes(content) for name, content in files.items()}
 
     def abridged(self, rows: int) -> dict[str, pd.DataFrame]:
-        """The tables that are not empty, each cut to that length with the worst batch and largest rows first."""
-        worst, cut = self.job.worst, {}
+        """Returns the tables that are not empty, cut to that length with the worst batch and largest rows first."""
+        worst = self.job.worst
+        cut = {}
         for name, table in self.tables.items():
+            if not len(table):
+                continue
             if len(table) > rows and worst and "trace" in table:
-                keys = pd.DataFrame({"other": (table["rank"] != worst.rank) | (table["trace"] != worst.trace.index)})
-                keys["host"] = table["device"] != worst.table.device
-                if name in _SIZES:
-                    keys["size"] = -table[_SIZES[name]]
-                table = table.loc[keys.sort_values(list(keys.columns), kind="stable").index]
-            if len(table):
-                cut[name] = table.tail(rows) if name == "history" else table.head(rows)
+                table = _worst_first(table, worst, _SIZES.get(name))
+            if name == "history":
+                cut[name] = table.tail(rows)
+            else:
+                cut[name] = table.head(rows)
         return cut
 
     def write(self, folder: FsPath) -> None:
@@ -76,18 +78,49 @@ class Outputs:
             (folder / name).write(data)
 
 
+def _worst_first(table: pd.DataFrame, worst: TracedBatch, size_column: str | None) -> pd.DataFrame:
+    is_of_another_batch = (table["rank"] != worst.rank) | (table["trace"] != worst.trace.index)
+    keys = pd.DataFrame({"other": is_of_another_batch})
+    keys["host"] = table["device"] != worst.table.device
+    if size_column:
+        keys["size"] = -table[size_column]
+    order = keys.sort_values(list(keys.columns), kind="stable").index
+    return table.loc[order]
+
+
 def as_plain_text(table: pd.DataFrame) -> pd.DataFrame:
-    """For a CSV file, which is opened in a spreadsheet or shown in a terminal."""
+    """Makes a table's texts harmless for a CSV file, which is opened in a spreadsheet or shown in a terminal."""
     changed = {}
     for name, dtype in table.dtypes.items():
-        if not pd.api.types.is_numeric_dtype(dtype):
-            words = (word for word in table[name].unique().tolist() if isinstance(word, str))
-            if risky := {word: safe for word in words if (safe := _harmless(word, name == "message")) != word}:
-                changed[str(name)] = table[name].astype(object).replace(risky)
-    return table.assign(**changed) if changed else table
+        if pd.api.types.is_numeric_dtype(dtype):
+            continue
+        if replacements := _replacements(table[name].unique().tolist(), has_lines=name == "message"):
+            changed[str(name)] = table[name].astype(object).replace(replacements)
+    if not changed:
+        return table
+    return table.assign(**changed)
+
+
+def _replacements(values: list[object], *, has_lines: bool) -> dict[str, str]:
+    """Returns the harmless form of each text that is not harmless already."""
+    replacements = {}
+    for word in values:
+        if isinstance(word, str):
+            harmless = _harmless(word, has_lines)
+            if harmless != word:
+                replacements[word] = harmless
+    return replacements
 
 
 def _harmless(word: str, has_lines: bool) -> str:
-    """Control characters are spelled out. A spreadsheet would run ``=cmd()``, and an apostrophe keeps that text."""
-    word = _CONTROL.sub(lambda found: found[0] if has_lines and found[0] == "\n" else printable(found[0]), word)
-    return f"'{word}" if word.startswith(_FORMULA_STARTS) else word
+    """Spells out control characters, and keeps a spreadsheet from running the word."""
+
+    def spelled_out(found: re.Match[str]) -> str:
+        if has_lines and found[0] == "\n":
+            return found[0]
+        return printable(found[0])
+
+    word = _CONTROL.sub(spelled_out, word)
+    if word.startswith(_FORMULA_STARTS):
+        return f"'{word}"  # a spreadsheet would run `=cmd()`, and the apostrophe keeps that as text
+    return word

@@ -1,4 +1,4 @@
-"""Self-contained pages: template, style, scripts, ECharts and data in one file."""
+"""This module makes self-contained pages, with the template, style, scripts, ECharts and data in one file."""
 
 import functools
 import json
@@ -20,6 +20,7 @@ from lightning_memviz.model.labels import ALARMS, CATEGORIES, NOT_MEASURED, OOM
 from lightning_memviz.model.plan import Fix
 from lightning_memviz.model.units import format_ranks, format_size, layer_label, printable
 from lightning_memviz.report import charts, text, verdicts
+from lightning_memviz.report.headlines import failure_headline, run_headline
 from lightning_memviz.report.legend import LEGEND
 from lightning_memviz.report.page_data import page_data
 from lightning_memviz.report.sentences import Message
@@ -28,10 +29,24 @@ from lightning_memviz.report.sentences.budget import way_to_fit, where_it_would_
 from lightning_memviz.report.sentences.plan import where_it_fails
 from lightning_memviz.report.sentences.verdict import how_it_was_found, plan_verdict
 
-_MAX_FINDINGS = 30
+_MAX_FINDINGS = 30  # findings.csv has the rest
 _BESIDE_THE_PEAK = ("fragmentation", "queued_batches", "wrong_device")
 _NO_SAVINGS = ("large_share", "fsdp_single_unit", "rank_imbalance")
-_COMPARED_BARS, _COMPARED_ROWS = 14, 500
+_COMPARED_BARS = 14
+_COMPARED_ROWS = 500  # the smaller changes share one more row
+_LATEST_START = 2**35  # seconds since 1970. A file can hold any number, and `gmtime` fails on a huge one.
+_REPORT_SCRIPTS = (
+    "common.js",
+    "device.js",
+    "tensors.js",
+    "tree.js",
+    "tree_charts.js",
+    "table.js",
+    "timeline.js",
+    "series.js",
+    "address.js",
+    "report.js",
+)
 _TITLES = {
     OOM: "Out of memory",
     "leak": "A leak",
@@ -64,73 +79,118 @@ _TITLES = {
 
 
 def report_page(job: Job, findings: Sequence[Message]) -> str:
-    capture, remarks = job.captures[0], text.condense(findings)
-    fails = list(where_it_fails(job.plan)) if job.plan else []
-    caveats = [each for each in remarks if each.finding.code == NOT_MEASURED and each.finding.text not in fails]
-    remarks = [each for each in remarks if each.finding.code != NOT_MEASURED]
-    tied = {each.rank for each in job.worst_by_rank if job.worst and each.held == job.worst.held}
+    fails: list[str] = []
+    fix = None
+    if job.plan:
+        fails = list(where_it_fails(job.plan))
+        fix = job.plan.fix
+    condensed = text.condense(findings)
+    caveats = [each for each in condensed if each.finding.code == NOT_MEASURED and each.finding.text not in fails]
+    remarks = [each for each in condensed if each.finding.code != NOT_MEASURED]
     is_of_failure = until_the_failure(job) is not None
-    setup, fix = capture.setup, job.plan.fix if job.plan else None
-    leak = next((each.finding for each in remarks if each.finding.code in ALARMS), None)
-    facts = [
-        setup.name,
-        "a plan" if job.plan else "",
-        setup.strategy,
-        f"{job.world_size:,} ranks" if job.world_size > 1 else "",
-        setup.torch_version and f"torch {setup.torch_version}",
-        time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(capture.started)) if 0 < capture.started < 2**35 else "",
-    ]
     return _render(
         "report.html",
         {**page_data(job), "charts": charts.report_charts()},
-        (
-            "common.js",
-            "device.js",
-            "tensors.js",
-            "tree.js",
-            "tree_charts.js",
-            "table.js",
-            "timeline.js",
-            "series.js",
-            "address.js",
-            "report.js",
-        ),
-        title=setup.model or "Memory",
-        facts=[fact for fact in facts if fact],
-        alarm=text.failure_headline(job) or (leak and f"{_TITLES[leak.code]}: {leak.sentences[0]}"),
+        _REPORT_SCRIPTS,
+        title=job.captures[0].setup.model or "Memory",
+        facts=_facts(job),
+        alarm=_alarm(job, remarks),
         remarks=[
             (*remark, _subject(job, remark.finding, is_of_failure=is_of_failure)) for remark in remarks[:_MAX_FINDINGS]
         ],
         more_remarks=max(len(remarks) - _MAX_FINDINGS, 0),
-        untraced_peak=job.untraced_peak and text.run_headline(job),
+        untraced_peak=_untraced_peak(job),
         caveats=caveats,
         is_measured=job.peak_bytes is not None,
-        tie=len(tied) > 1 and format_ranks(tied),
+        tie=_tied_ranks(job),
         has_failed=job.failure is not None,
         plan=job.plan,
         fails=where_it_would_fail(job) or fails,
-        search=job.plan and job.plan.search and how_it_was_found(job.plan.search),
+        search=_search(job),
         plan_verdict=plan_verdict(job),
-        way=[] if fix or not (way := to_fit(job)) else list(way_to_fit(job, way)),
+        way=_way_to_fit(job, fix),
         fix=fix,
         fix_words=fix_words,
-        fix_bars=fix and _bars(job, fix),
+        fix_bars=_bars(job, fix),
         many_ranks=job.world_size > 1,
     )
 
 
-def _bars(job: Job, fix: Fix) -> dict[str, Any] | None:
-    """The peak by category before and after, on one scale with what the card has for tensors."""
-    if not (job.plan and job.worst and fix.changes):
+def _facts(job: Job) -> list[str]:
+    capture = job.captures[0]
+    setup = capture.setup
+    facts = []
+    if setup.name:
+        facts.append(setup.name)
+    if job.plan:
+        facts.append("a plan")
+    if setup.strategy:
+        facts.append(setup.strategy)
+    if job.world_size > 1:
+        facts.append(f"{job.world_size:,} ranks")
+    if setup.torch_version:
+        facts.append(f"torch {setup.torch_version}")
+    if 0 < capture.started < _LATEST_START:
+        facts.append(time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(capture.started)))
+    return facts
+
+
+def _alarm(job: Job, remarks: Sequence[text.Remark]) -> str | None:
+    if job.failure:
+        return failure_headline(job)
+    for finding, _ in remarks:
+        if finding.code in ALARMS:
+            return f"{_TITLES[finding.code]}: {finding.sentences[0]}"
+    return None
+
+
+def _untraced_peak(job: Job) -> str | None:
+    if not job.untraced_peak:
+        return None
+    return run_headline(job)
+
+
+def _tied_ranks(job: Job) -> str | None:
+    """Names the ranks with the highest peak, if there are several."""
+    if not job.worst:
+        return None
+    tied = {each.rank for each in job.worst_by_rank if each.held == job.worst.held}
+    if len(tied) < 2:
+        return None
+    return format_ranks(tied)
+
+
+def _search(job: Job) -> str | None:
+    if job.plan and job.plan.search:
+        return how_it_was_found(job.plan.search)
+    return None
+
+
+def _way_to_fit(job: Job, fix: Fix | None) -> list[str]:
+    if fix:  # its changes were planned, and take the place of the replay's
+        return []
+    if way := to_fit(job):
+        return list(way_to_fit(job, way))
+    return []
+
+
+def _bars(job: Job, fix: Fix | None) -> dict[str, Any] | None:
+    """Returns the peak by category before and after a fix, on one scale with what the card has for tensors."""
+    if not (job.plan and job.worst and fix and fix.changes):
         return None
     room = (job.captures[0].setup.capacity_bytes or 0) - job.plan.safe_allowance_bytes
-    rows = {"Before": job.worst.by_category, "After": fix.by_category}
-    parts = {name: [each for each in zip(CATEGORIES, sizes, strict=False) if each[1]] for name, sizes in rows.items()}
-    return {"rows": parts, "room": room, "scale": max(room, 1, *map(sum, rows.values()))}
+    before = job.worst.by_category
+    after = fix.by_category
+    rows = {"Before": _named_sizes(before), "After": _named_sizes(after)}
+    return {"rows": rows, "room": room, "scale": max(room, 1, sum(before), sum(after))}
+
+
+def _named_sizes(by_category: Sequence[int]) -> list[tuple[str, int]]:
+    return [(category, size) for category, size in zip(CATEGORIES, by_category, strict=False) if size]
 
 
 def _subject(job: Job, finding: Message, *, is_of_failure: bool) -> TracedBatch | str | None:
-    """The batch whose peak a finding is about, or else a sentence."""
+    """Returns the batch whose peak a finding is about, or else a sentence."""
     if finding.code == OOM:
         return "About the batch that failed."
     if finding.code in (*ALARMS, "pile_up", "garbage", "leftover", *_BESIDE_THE_PEAK):
@@ -154,28 +214,28 @@ def comparison_page(compared: Comparison, name_a: str, name_b: str) -> str:
         ("common.js", "comparison.js"),
         title="Two runs compared",
         facts=[f"before: {name_a}", f"after: {name_b}"],
-        change=_with_sizes(verdicts.change(compared), compared),
+        change=_for_the_template(verdicts.change(compared)),
         has_stars=any("*" in row.layer.split(".") for row in bars),
         is_translated=compared.is_translated,
         has_failed=any(compared.failures),
         differences=compared.differences,
         cautions=verdicts.cautions(compared),
-        movement=_with_sizes(verdicts.movement(compared), compared),
+        movement=_for_the_template(verdicts.movement(compared)),
         categories=compared.by_category(),
         rows=changed[:_COMPARED_ROWS],
         rest=changed[_COMPARED_ROWS:],
     )
 
 
-def _with_sizes(sentence: str, compared: Comparison) -> list[tuple[str, int | None, bool]]:
-    """Its parts. Each size has its bytes and whether it is signed, so that the page can show it exactly."""
+def _for_the_template(sentence: verdicts.Sentence) -> list[tuple[str, int | None, bool]]:
+    """Returns each part's text. A size also has its bytes and whether it is signed, so that it can be shown exactly."""
     parts: list[tuple[str, int | None, bool]] = []
-    for size, signed in ((compared.a.held, False), (compared.b.held, False), (compared.delta_bytes, True)):
-        before, shown, after = sentence.partition(f"{' ('[signed]}{format_size(size, signed=signed)}")
-        if shown:
-            parts += [(before + shown[0], None, False), (shown[1:], size, signed)]
-            sentence = after
-    return [*parts, (sentence, None, False)]
+    for part in sentence:
+        if isinstance(part, verdicts.ShownSize):
+            parts.append((str(part), part.size, part.signed))
+        else:
+            parts.append((part, None, False))
+    return parts
 
 
 def _render(template: str, data: dict[str, Any], scripts: Sequence[str], **context: Any) -> str:

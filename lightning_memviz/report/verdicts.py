@@ -1,7 +1,7 @@
-"""The text of ``compare``, ``forecast`` and ``check``, and a budget as data."""
+"""This module writes the text of ``compare``, ``forecast`` and ``check``, and gives a budget as data."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_memviz.analysis.comparison import Comparison, Difference
 from lightning_memviz.analysis.forecast import Forecast
@@ -9,41 +9,81 @@ from lightning_memviz.analysis.same_moment import progress
 from lightning_memviz.findings.budget import Budget
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.units import format_size, layer_label, printable
+from lightning_memviz.report.headlines import peak_location, run_headline
 from lightning_memviz.report.sentences import plan_notes, savings
 from lightning_memviz.report.sentences.budget import advice
 from lightning_memviz.report.sentences.failure import first_line, held_in_all
 from lightning_memviz.report.sentences.gaps import about_gap
 from lightning_memviz.report.sentences.verdict import plan_outcome, plan_verdict
-from lightning_memviz.report.text import layer_lines, peak_location, run_headline
+from lightning_memviz.report.text import layer_lines
 
-_ROWS = 12
+_ROWS = 12  # of a table in the terminal
 
 
-def change(compared: Comparison) -> str:
-    a, b, delta = compared.a.held, compared.b.held, compared.delta_bytes
+class ShownSize(NamedTuple):
+    """A size in a sentence stays a figure, so that the page can show it exactly."""
+
+    size: int
+    signed: bool = False
+
+    def __str__(self) -> str:
+        return format_size(self.size, signed=self.signed)
+
+
+Sentence = list[str | ShownSize]
+
+
+def as_text(sentence: Sentence) -> str:
+    return "".join(map(str, sentence))
+
+
+def change(compared: Comparison) -> Sentence:
     if any(compared.failures):
-        which = "Both runs" if all(compared.failures) else f"The {'first' if compared.failures[0] else 'second'} run"
-        return f"{which} ran out of memory, so the peaks cannot be compared."
+        return [f"{_which_failed(compared)} ran out of memory, so the peaks cannot be compared."]
+    before = compared.a.held
+    delta = compared.delta_bytes
     if not delta:
-        return f"The peak is unchanged, at {format_size(a)}."
-    share = f", {delta / a:+.1%}" if a else ""
+        return ["The peak is unchanged, at ", ShownSize(before), "."]
     verb = "rose" if delta > 0 else "fell"
-    return f"The peak {verb} from {format_size(a)} to {format_size(b)} ({format_size(delta, signed=True)}{share})."
+    sentence: Sentence = [f"The peak {verb} from ", ShownSize(before), " to ", ShownSize(compared.b.held)]
+    sentence += [" (", ShownSize(delta, signed=True)]
+    if before:
+        sentence.append(f", {delta / before:+.1%}")
+    return [*sentence, ")."]
 
 
-def movement(compared: Comparison) -> str:
+def _which_failed(compared: Comparison) -> str:
+    first, second = compared.failures
+    if first and second:
+        return "Both runs"
+    if first:
+        return "The first run"
+    return "The second run"
+
+
+def movement(compared: Comparison) -> Sentence:
     if any(compared.failures):
-        sizes = f"{format_size(compared.a.held)} before and {format_size(compared.b.held)} after"
-        if not compared.is_at_failure:
-            return (
-                f"The place where it failed was not traced in both, so these are the peaks of earlier batches: {sizes}."
-            )
-        failed = min((each for each in (compared.a, compared.b) if not each.trace.complete), key=progress)
-        where = f"{printable(failed.trace.position.stage)} step {failed.trace.position.step}, {peak_location(failed)}"
-        return f"Both are shown at the place where it failed, at {where}: {sizes}."
+        return [
+            _what_is_shown(compared),
+            ShownSize(compared.a.held),
+            " before and ",
+            ShownSize(compared.b.held),
+            " after.",
+        ]
     if not compared.peak_moved:
-        return f"It stays in {compared.a.peak_phase}."
-    return f"It moved to another phase: it was {peak_location(compared.a)}, and is now {peak_location(compared.b)}."
+        return [f"It stays in {compared.a.peak_phase}."]
+    return [f"It moved to another phase: it was {peak_location(compared.a)}, and is now {peak_location(compared.b)}."]
+
+
+def _what_is_shown(compared: Comparison) -> str:
+    """Says which moment is compared, after a failure. The two sizes follow this text."""
+    if not compared.is_at_failure:
+        return "The place where it failed was not traced in both, so these are the peaks of earlier batches: "
+    cut_short = [batch for batch in (compared.a, compared.b) if not batch.trace.complete]
+    failed = min(cut_short, key=progress)
+    position = failed.trace.position
+    where = f"{printable(position.stage)} step {position.step}, {peak_location(failed)}"
+    return f"Both are shown at the place where it failed, at {where}: "
 
 
 def cautions(compared: Comparison) -> list[str]:
@@ -62,7 +102,7 @@ def cautions(compared: Comparison) -> list[str]:
 
 
 def comparison(compared: Comparison) -> str:
-    lines = [change(compared), movement(compared), *cautions(compared)]
+    lines = [as_text(change(compared)), as_text(movement(compared)), *cautions(compared)]
     if differences := compared.differences:
         lines += ["", "The runs differ in:"]
         lines += [printable(f"  {name}: {a} before, {b} after") for name, (a, b) in differences.items()]
@@ -76,13 +116,17 @@ def forecast(predicted: Forecast, sizes: Sequence[int], budget: int | None, larg
     small, large = predicted.batch_sizes
     lines = []
     if budget is not None:
-        answer = f"The largest batch that fits is {largest}" if largest else "Not even a batch of 1 fits"
-        lines.append(f"{answer}, in {format_size(budget)}.")
+        if largest:
+            lines.append(f"The largest batch that fits is {largest}, in {format_size(budget)}.")
+        else:
+            lines.append(f"Not even a batch of 1 fits, in {format_size(budget)}.")
     lines.append(f"Peak on {printable(predicted.device)}, extended from batch sizes {small} and {large}:")
     for size in sizes:
         low, high = predicted.peak_range(size)
-        spread = f"  ({format_size(low)} to {format_size(high)})" if low != high else ""
-        lines.append(f"  batch {size:>6}  {format_size(predicted.peak_bytes(size)):>11}{spread}")
+        line = f"  batch {size:>6}  {format_size(predicted.peak_bytes(size)):>11}"
+        if low != high:
+            line += f"  ({format_size(low)} to {format_size(high)})"
+        lines.append(line)
     return "\n".join(lines + predicted.notes)
 
 
@@ -100,35 +144,54 @@ def check(job: Job, peak: int, limit: int, compared: Comparison | None, *, ran_o
     if ran_out:
         return "FAILED: the run ran out of memory. `lightning-memviz summary` has the post-mortem."
     if peak <= limit:
-        notes = {about_gap(gap) for capture in job.captures for gap in capture.gaps}
-        notes.update(note.text for note in plan_notes(job))
-        verdict = f"OK: the peak of {format_size(peak)} is within the limit of {format_size(limit)}."
-        return "\n".join([verdict, *(f"Note: {printable(note)}" for note in sorted(notes))])
+        lines = [f"OK: the peak of {format_size(peak)} is within the limit of {format_size(limit)}."]
+        lines += [f"Note: {printable(note)}" for note in _notes(job)]
+        return "\n".join(lines)
     lines = [f"FAILED: {format_size(peak - limit)} over the limit of {format_size(limit)}: {run_headline(job)}"]
-    lines += filter(None, [plan_verdict(job)])
-    grew = [row for row in compared.rows if row.delta_bytes > 0] if compared else []
-    if grew:
-        lines += _table("What grew", grew)
-    elif job.worst:
-        lines += [
-            "Largest layers, in the largest traced batch:" if job.untraced_peak else "Largest layers:",
-            *layer_lines(job.worst, _ROWS),
-        ]
+    if verdict := plan_verdict(job):
+        lines.append(verdict)
+    lines += _where_to_look(job, compared)
     return "\n".join(lines)
+
+
+def _notes(job: Job) -> list[str]:
+    notes = {note.text for note in plan_notes(job)}
+    for capture in job.captures:
+        notes.update(map(about_gap, capture.gaps))
+    return sorted(notes)
+
+
+def _where_to_look(job: Job, compared: Comparison | None) -> list[str]:
+    """Returns the table of what grew, or else the largest layers."""
+    if compared:
+        grew = [row for row in compared.rows if row.delta_bytes > 0]
+        if grew:
+            return _table("What grew", grew)
+    if not job.worst:
+        return []
+    title = "Largest layers:"
+    if job.untraced_peak:
+        title = "Largest layers, in the largest traced batch:"
+    return [title, *layer_lines(job.worst, _ROWS)]
 
 
 def _table(title: str, rows: Sequence[Difference], *, by_layer: bool = True) -> list[str]:
     shown = rows[:_ROWS]
-    layers = [f"{printable(layer_label(row.layer))}  " if by_layer else "" for row in shown]
-    indent = max(map(len, layers), default=0)
-    labels = [f"  {layer:<{indent}}{row.category}" for layer, row in zip(layers, shown, strict=True)]
+    labels = _labels(shown, by_layer=by_layer)
     width = max(map(len, [title, *labels]))
     lines = [f"{title:<{width}} {'before':>11} {'after':>11} {'change':>12}"]
     for label, row in zip(labels, shown, strict=True):
         delta = format_size(row.delta_bytes, signed=True)
         lines.append(f"{label:<{width}} {format_size(row.a_bytes):>11} {format_size(row.b_bytes):>11} {delta:>12}")
     if rest := rows[_ROWS:]:
-        lines.append(
-            f"  ...and {len(rest)} more, {format_size(sum(row.delta_bytes for row in rest), signed=True)} in all"
-        )
+        delta = format_size(sum(row.delta_bytes for row in rest), signed=True)
+        lines.append(f"  ...and {len(rest)} more, {delta} in all")
     return lines
+
+
+def _labels(rows: Sequence[Difference], *, by_layer: bool) -> list[str]:
+    if not by_layer:
+        return [f"  {row.category}" for row in rows]
+    layers = [printable(layer_label(row.layer)) for row in rows]
+    width = max(map(len, layers), default=0)
+    return [f"  {layer:<{width}}  {row.category}" for layer, row in zip(layers, rows, strict=True)]

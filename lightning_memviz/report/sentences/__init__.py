@@ -1,4 +1,4 @@
-"""Puts findings into words. Each sentence of a finding is written here and nowhere else, and none is read back."""
+"""This package puts findings into words. Each sentence is written here and nowhere else, and none is read back."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from lightning_memviz.report.sentences.budget import whether_enough, would_have_
 
 
 class Message(NamedTuple):
-    """A finding as users get it."""
+    """A message is a finding as users get it."""
 
     code: str
     rank: int | None
@@ -30,7 +30,7 @@ class Message(NamedTuple):
         return " ".join(self.sentences)
 
     def as_row(self) -> dict[str, Any]:
-        """Of the ``findings`` table."""
+        """Returns this message's row of the ``findings`` table."""
         return {
             "code": self.code,
             "rank": self.rank,
@@ -41,20 +41,22 @@ class Message(NamedTuple):
 
 
 def messages(job: Job) -> list[Message]:
-    """All that there is to say of a job, the most urgent first."""
-    way, found = to_fit(job), []
+    """Returns all that there is to say of a job, the most urgent first."""
+    way = to_fit(job)
+    found = []
     for finding in diagnose(job):
-        found.append(message := message_of(finding))
+        message = message_of(finding)
         if way and way.steps and way.is_reached and finding.details is job.failure:
             first, _, rest = message.text.partition("\n")
             message.sentences[:] = ["\n".join([first, would_have_done(way), rest])]
         if way and way.peak_bytes > way.budget_bytes and isinstance(finding.details, Advice):
             message.sentences.append(whether_enough(finding.details.saving.size, way))
+        found.append(message)
     return [*found, *plan_notes(job)]
 
 
 def plan_notes(job: Job) -> list[Message]:
-    """The ``findings`` table lists them with what was not measured."""
+    """Returns a plan's notes as messages. The ``findings`` table lists them with what was not measured."""
     return [Message(NOT_MEASURED, None, "plan", None, [note]) for note in plan.notes(job.captures[0])]
 
 
@@ -72,7 +74,8 @@ def _sentences(details: object) -> list[str]:
             return [gaps.about_gap(details)]
         case DamagedFile():
             return [f"A file of rank {details.rank} was left out.", details.error]
+        case MissingRanks() if details.sent_earlier:
+            return [f"Only an earlier capture came from {format_ranks(details.ranks)}."]
         case MissingRanks():
-            what = "Only an earlier" if details.sent_earlier else "No"
-            return [f"{what} capture came from {format_ranks(details.ranks)}."]
+            return [f"No capture came from {format_ranks(details.ranks)}."]
     return growth.sentences(details) or savings.sentences(details)

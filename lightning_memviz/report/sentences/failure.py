@@ -1,11 +1,12 @@
-"""The post-mortem of a run that ran out of memory, and what was held at an instant."""
+"""These sentences are the post-mortem of a run that ran out of memory, and say what was held at an instant."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from lightning_memviz.findings.out_of_memory import squared_size
-from lightning_memviz.model.failure import FailedAllocation, Failure, HeldSummary, IdleMemory, LikeTensors
-from lightning_memviz.model.units import format_size, layer_label
+from lightning_memviz.model.failure import FailedAllocation, Failure, HeldSummary, IdleMemory, LikeTensors, TracedPeak
+from lightning_memviz.model.position import Position
+from lightning_memviz.model.units import count_of, format_size, layer_label
 from lightning_memviz.report.sentences.savings import against_fragmentation
 
 UNKNOWN_NEIGHBOURS = "It is unknown whether other processes hold a part of this GPU: a container can hide them."
@@ -20,13 +21,17 @@ def first_line(failure: Failure) -> str:
 
 
 def what_failed(failed: FailedAllocation) -> str:
-    layer = f" in {failed.layer}" if failed.layer else ""
-    asked = f", asking for {format_size(failed.size)}" if failed.size else ""
-    return f"Out of memory on {failed.device}{layer} during {failed.phase}{asked}."
+    sentence = f"Out of memory on {failed.device}"
+    if failed.layer:
+        sentence += f" in {failed.layer}"
+    sentence += f" during {failed.phase}"
+    if failed.size:
+        sentence += f", asking for {format_size(failed.size)}"
+    return f"{sentence}."
 
 
 def post_mortem(failure: Failure) -> Iterator[str]:
-    """Its lines."""
+    """Yields the lines of the post-mortem."""
     if failure.verbatim:
         yield from failure.verbatim.split("\n")
         return
@@ -41,10 +46,8 @@ def post_mortem(failure: Failure) -> Iterator[str]:
             "It came in the except block of an earlier one, whose traceback still holds that attempt's tensors: "
             "leave the except block before you try again."
         )
-    if at := failure.position:
-        index = "" if at.batch_idx is None else f", batch {at.batch_idx}"
-        shapes = f"; shapes {at.shapes_text}" if at.shapes else ""
-        yield f"Stage {at.stage}, step {at.step}{index}{shapes}."
+    if failure.position:
+        yield _when(failure.position)
     if failed.hook:
         yield f"The hook {failed.hook} was running."
     if failed.source:
@@ -56,24 +59,41 @@ def post_mortem(failure: Failure) -> Iterator[str]:
         )
     if failure.held and failure.held.categories:
         yield from _held(failure.held)
-    if last := failure.last_trace:
-        at = last.position
-        size = "" if at.batch_size is None else f", batch size {at.batch_size}"
-        yield f"The last trace ({at.stage} step {at.step}{size}) peaked at {format_size(last.size)}."
+    if failure.last_trace:
+        yield _last_trace(failure.last_trace)
     if failure.idle:
         yield _fragmentation(failure.idle, is_limited=failed.is_limited)
 
 
 def held_in_all(held: HeldSummary) -> str:
-    total, method = sum(size for _, size in held.categories), "traced" if held.traced else "from a tensor scan"
+    total = sum(size for _, size in held.categories)
+    method = "traced" if held.traced else "from a tensor scan"
     return f"Held then: {format_size(total)} ({method}): {_listed(held.categories)}."
 
 
 def like_tensors(tensors: LikeTensors) -> str:
-    blocks = f"{tensors.number} block{'s' * (tensors.number != 1)}"
-    kind = f"{tensors.number} x {tensors.dtype} {tensors.shape}" if tensors.shape else blocks
+    kind = count_of(tensors.number, "block")
+    if tensors.shape:
+        kind = f"{tensors.number} x {tensors.dtype} {tensors.shape}"
     parts = (kind, format_size(tensors.bytes), tensors.what, PurePath(tensors.source).name)
     return ", ".join(filter(None, parts))
+
+
+def _when(at: Position) -> str:
+    sentence = f"Stage {at.stage}, step {at.step}"
+    if at.batch_idx is not None:
+        sentence += f", batch {at.batch_idx}"
+    if at.shapes:
+        sentence += f"; shapes {at.shapes_text}"
+    return f"{sentence}."
+
+
+def _last_trace(last: TracedPeak) -> str:
+    at = last.position
+    which = f"{at.stage} step {at.step}"
+    if at.batch_size is not None:
+        which += f", batch size {at.batch_size}"
+    return f"The last trace ({which}) peaked at {format_size(last.size)}."
 
 
 def _held(held: HeldSummary) -> Iterator[str]:
@@ -91,7 +111,9 @@ def _listed(sizes: Iterable[tuple[str, int]]) -> str:
 
 
 def _fragmentation(idle: IdleMemory, *, is_limited: bool) -> str:
-    free = "was left under the job's memory fraction" if is_limited else "was free on the device"
+    free = "was free on the device"
+    if is_limited:
+        free = "was left under the job's memory fraction"
     room = f"{format_size(idle.unused)} was reserved but unused, and {format_size(idle.free)} {free}"
     if not idle.is_to_blame:
         return f"Fragmentation is not to blame: only {room}."

@@ -1,4 +1,4 @@
-"""What `plan --fix` found."""
+"""These sentences say what `plan --fix` found."""
 
 from collections.abc import Iterator
 
@@ -41,11 +41,15 @@ def title(edit: Edit) -> str:
 def remark(edit: Edit) -> str:
     if edit.failure:
         return f"Its plan ended in: {edit.failure}"
-    return (_EFFECTS if edit.changes_results else _CAUTIONS).get(edit.name, "")
+    if edit.changes_results:
+        return _EFFECTS.get(edit.name, "")
+    return _CAUTIONS.get(edit.name, "")
 
 
 def headline(fix: Fix) -> str:
-    these = "this change" if len(fix.changes) == 1 else f"these {len(fix.changes)} changes"
+    these = f"these {len(fix.changes)} changes"
+    if len(fix.changes) == 1:
+        these = "this change"
     room = format_size(fix.reserved_bytes + fix.spare_bytes)
     peak = f"Its peak is then {format_size(fix.peak_bytes)}, and the card has {room} for tensors."
     if fix.fits:
@@ -70,7 +74,7 @@ def lines(fix: Fix) -> Iterator[str]:
 
 
 def _listed(edits: list[Edit]) -> Iterator[str]:
-    """As comments and code, so that all of it can be pasted."""
+    """Yields the edits as comments and code, so that all of it can be pasted."""
     for number, edit in enumerate(edits, 1):
         yield from ("", printable(f"# {number}. {title(edit)}. {remark(edit)}".rstrip()))
         yield from map(printable, edit.code.split("\n"))

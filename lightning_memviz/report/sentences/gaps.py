@@ -1,4 +1,4 @@
-"""The words for what a real run could not measure."""
+"""These are the words for what a real run could not measure."""
 
 from lightning_memviz.model.gaps import Gap, GapKind, Obstacle, Reason
 from lightning_memviz.model.units import format_names
@@ -78,8 +78,11 @@ _GAPS = {
 
 
 def about_gap(gap: Gap) -> str:
-    reason = about_reason(gap.reason) if gap.reason else ""
-    names, all_names = format_names(gap.names), "; ".join(gap.names)
+    reason = ""
+    if gap.reason:
+        reason = about_reason(gap.reason)
+    names = format_names(gap.names)
+    all_names = "; ".join(gap.names)
     return _GAPS[gap.kind].format(reason=reason, step=gap.step, names=names, all_names=all_names)
 
 

@@ -1,4 +1,4 @@
-"""The findings about memory that is held or growing."""
+"""These are the sentences of the findings about memory that is held or growing."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ _BY_KIND = {
 
 
 def sentences(details: object) -> list[str] | None:
-    """None for a finding of another kind."""
+    """Returns the sentences of a finding about growth, or None for a finding of another kind."""
     match details:
         case HolderLeak():
             return [*_holder_leak(details), *_pace(details.pace), *_time_left(details.time_left)]
@@ -55,7 +55,8 @@ def sentences(details: object) -> list[str] | None:
 
 
 def _holder_leak(leak: HolderLeak) -> Iterator[str]:
-    kept, grows = leak.kept, f"{leak.path} grows by {format_size(leak.rate)} a batch in stage {leak.stage}"
+    kept = leak.kept
+    grows = f"{leak.path} grows by {format_size(leak.rate)} a batch in stage {leak.stage}"
     if kept.extrapolated:
         yield f"{grows}, and holds at least {format_size(kept.size - kept.extrapolated)}."
         yield (
@@ -78,14 +79,17 @@ def _pace(pace: Pace | None) -> Iterator[str]:
 
 
 def _cure(kept: Kept) -> str | None:
-    if kept.kind in _BY_KIND and (kept.kind != "hook" or kept.graph * 2 <= kept.size):
+    is_mostly_graphs = kept.graph * 2 > kept.size
+    is_mostly_unviewed = kept.unviewed * 2 > kept.size
+    is_hook_with_graphs = kept.kind == "hook" and is_mostly_graphs
+    if kept.kind in _BY_KIND and not is_hook_with_graphs:
         return _BY_KIND[kept.kind]
-    if kept.graph * 2 > kept.size:
+    if is_mostly_graphs:
         return (
             f"{format_size(kept.graph)} of that is autograd graphs that its tensors keep alive: "
             "call .detach() on them before storing."
         )
-    if kept.unviewed * 2 > kept.size:
+    if is_mostly_unviewed:
         return (
             "Its tensors are views of larger ones, which they keep alive: call .clone() on them before storing. "
             f"That would save {format_size(kept.unviewed)}."
@@ -117,10 +121,16 @@ def _survivors(left: list[LikeTensors]) -> Iterator[str]:
 
 def _time_left(left: TimeLeft | None) -> Iterator[str]:
     if left:
-        minutes = left.seconds / 60
-        duration = f"{minutes:.0f} min" if minutes >= 1 else "under a minute"
-        duration = f"{minutes / 60:,.1f} hours" if minutes > 120 else duration
-        yield f"At this rate the device is full in about {left.batches:,} batches ({duration})."
+        yield f"At this rate the device is full in about {left.batches:,} batches ({_duration(left.seconds)})."
+
+
+def _duration(seconds: float) -> str:
+    minutes = seconds / 60
+    if minutes > 120:
+        return f"{minutes / 60:,.1f} hours"
+    if minutes >= 1:
+        return f"{minutes:.0f} min"
+    return "under a minute"
 
 
 def _pile_up(pile: PileUp) -> Iterator[str]:
@@ -136,8 +146,12 @@ def _pile_up(pile: PileUp) -> Iterator[str]:
 def _cure_for_a_pile(pile: PileUp) -> str:
     if pile.is_predictions:
         return "Pass return_predictions=False, and save each batch's predictions with a BasePredictionWriter."
-    move = ", or move them to the CPU" if pile.kept.on_host * 2 < pile.kept.size else ""
-    return _cure(pile.kept) or f"Keep a running result in place of all its tensors{move}."
+    if cure := _cure(pile.kept):
+        return cure
+    is_mostly_on_a_device = pile.kept.on_host * 2 < pile.kept.size
+    if is_mostly_on_a_device:
+        return "Keep a running result in place of all its tensors, or move them to the CPU."
+    return "Keep a running result in place of all its tensors."
 
 
 def _grew(rise: ProcessGrowth | WorkerGrowth) -> str:
@@ -166,11 +180,9 @@ def _in_workers(rise: WorkerGrowth) -> Iterator[str]:
 
 
 def _unused(unused: Unused) -> Iterator[str]:
-    device = "the host" if unused.device == HOST else unused.device or "an accelerator"
-    amount, classes = f"{format_size(unused.size_there)} on {device}", format_names(unused.classes)
-    cycles = "in reference cycles" + (
-        f", held by {'objects of ' * unused.classes[0].isidentifier()}{classes}" if classes else ""
-    )
+    amount = f"{format_size(unused.size_there)} on {_device_name(unused.device)}"
+    classes = format_names(unused.classes)
+    cycles = _in_cycles(unused.classes)
     match unused.cause:
         case "variable":
             yield (
@@ -189,5 +201,22 @@ def _unused(unused: Unused) -> Iterator[str]:
             yield f"Batches left tensors of {amount} {cycles}."
             yield "Only Python's garbage collector frees them, and it does not know their size."
             yield from _survivors(unused.survivors)
-            is_context = any(".ctx" in name for name in unused.classes[:1])
-            yield _BY_KIND["ctx"] if is_context else "Break the cycle, or call gc.collect() every few batches."
+            if unused.classes and ".ctx" in unused.classes[0]:
+                yield _BY_KIND["ctx"]
+            else:
+                yield "Break the cycle, or call gc.collect() every few batches."
+
+
+def _device_name(device: str | None) -> str:
+    if device == HOST:
+        return "the host"
+    return device or "an accelerator"
+
+
+def _in_cycles(owners: list[str]) -> str:
+    names = format_names(owners)
+    if not names:
+        return "in reference cycles"
+    if owners[0].isidentifier():
+        return f"in reference cycles, held by objects of {names}"
+    return f"in reference cycles, held by {names}"

@@ -1,4 +1,4 @@
-"""The words for each kind of a plan's notes. They are shown in the order of this table."""
+"""These are the words for each kind of a plan's notes. They are shown in the order of this table."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -46,7 +46,10 @@ def _cudnn_gaps(notes: list[Note]) -> str:
 
 
 class Wording(NamedTuple):
-    """The texts can use ``{number}``, of the first such note, and ``{names}``, which ``listed`` makes of them all."""
+    """A wording has the texts for one kind of note.
+
+    They can use ``{number}``, of the first such note, and ``{names}``, which ``listed`` makes of them all.
+    """
 
     sentence: str = ""
     not_planned: str = ""  # for the list in the verdict's own line
@@ -131,7 +134,7 @@ WORDINGS = {
 
 
 def sentences(notes: Sequence[Note]) -> list[str]:
-    """Returns one for each kind among the notes."""
+    """Returns one sentence for each kind among the notes."""
     return _filled_in(notes, lambda wording: wording.sentence)
 
 
@@ -142,7 +145,8 @@ def not_planned(notes: Sequence[Note]) -> list[str]:
 def _filled_in(notes: Sequence[Note], template_of: Callable[[Wording], str]) -> list[str]:
     texts = []
     for kind, wording in WORDINGS.items():
-        found, template = of_kind(notes, kind), template_of(wording)
+        found = of_kind(notes, kind)
+        template = template_of(wording)
         if found and template:
             texts.append(template.format(names=wording.listed(found), number=found[0].number))
     return texts

@@ -1,4 +1,4 @@
-"""What a plan could not know."""
+"""These sentences say what a plan could not know."""
 
 from collections.abc import Iterator
 
@@ -45,7 +45,9 @@ def share_read(scan: DataScan) -> str:
     if not scan.total:
         return f"the first {scan.batches:,} batches of {data}, whose length is not known"
     percent = 100 * scan.batches // scan.total
-    return f"{percent or '<1'}% of {data}"
+    if not percent:
+        return f"<1% of {data}"
+    return f"{percent}% of {data}"
 
 
 def scan_progress(scan: DataScan) -> str:
@@ -68,7 +70,8 @@ def _at_the_real_capacity(plan: Plan) -> str:
 
 
 def _about_the_allowance(plan: Plan) -> str:
-    allowance, size = plan.allowance, format_size(plan.allowance_bytes)
+    allowance = plan.allowance
+    size = format_size(plan.allowance_bytes)
     if not allowance or allowance.source == "option":
         return f"It leaves {size} for {outside_torch(plan)}, which is an allowance and not a measurement."
     if allowance.source == "real run":
@@ -86,7 +89,7 @@ def _about_the_allowance(plan: Plan) -> str:
 
 
 def _about_the_batches(capture: Capture, plan: Plan) -> Iterator[str]:
-    count = sum(trace.position.stage == TRAIN for trace in capture.traces)
+    count = len([trace for trace in capture.traces if trace.position.stage == TRAIN])
     if varies_unseen(capture, plan):
         yield (
             f"The batches differ in shape, and only the first {count} were planned. A larger batch needs more: "

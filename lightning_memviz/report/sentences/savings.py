@@ -1,4 +1,4 @@
-"""The findings that would lower the peak."""
+"""These are the sentences of the findings that would lower the peak."""
 
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -22,9 +22,11 @@ from lightning_memviz.findings.unused_gradients import UntrainedLayers
 from lightning_memviz.findings.what_if import Advice
 from lightning_memviz.findings.whole_gradients import WholeGradients
 from lightning_memviz.findings.wrong_device import WrongDevice
+from lightning_memviz.model.blocks import Description
 from lightning_memviz.model.capture import DenseEmbedding, KeptView, Waiting
 from lightning_memviz.model.labels import STEP_RESULT, TRAIN, UNKNOWN_HOLDER
 from lightning_memviz.model.names import joined
+from lightning_memviz.model.position import Position
 from lightning_memviz.model.units import format_names, format_share, format_size, layer_label
 
 _EVENING_OUT = {
@@ -75,15 +77,9 @@ def sentences(details: object) -> list[str]:
                 against_fragmentation(expandable_segments=details.expandable_segments),
             ]
         case SingleUnit(gathered, saving):
-            estimate = f"With two blocks gathered at a time, that would save about {format_size(saving)} of the peak."
-            return [
-                f"FSDP wraps the model as one unit, so each rank gathers all {format_size(gathered)} of its "
-                "parameters at once.",
-                "Wrap each block: give FSDPStrategy an auto_wrap_policy, or call fully_shard on each.",
-                *([estimate] if saving else []),
-            ]
+            return list(_single_unit(gathered, saving))
         case RankImbalance():
-            return _rank_imbalance(details)
+            return list(_rank_imbalance(details))
     raise TypeError(f"no sentences for {details!r}")
 
 
@@ -96,34 +92,20 @@ def cause_and_advice(remedy: object) -> tuple[str, str]:
                 "and do it after super().optimizer_step(...).",
             )
         case UnfusedOptimizers(classes, have_foreach, can_fuse):
-            setting = f"{'fused=True' if can_fuse else 'foreach=False'} to {' and '.join(classes)}"
-            return (
-                "The peak falls in the optimizer's update, on top of its scratch tensors.",
-                f"Pass {setting}{', in place of foreach=True' * have_foreach}.",
-            )
+            setting = "fused=True" if can_fuse else "foreach=False"
+            advice = f"Pass {setting} to {' and '.join(classes)}"
+            if have_foreach:
+                advice += ", in place of foreach=True"
+            return "The peak falls in the optimizer's update, on top of its scratch tensors.", f"{advice}."
         case UntrainedLayers(layers):
             return (
                 f"Gradients are computed for {format_names(layers)}, but no optimizer uses them.",
                 "Freeze those weights with requires_grad_(False).",
             )
         case NeedlessGraph(layer, size, source, stage, is_all_of_it):
-            why = "no gradient passes through it to a trained weight" if stage == TRAIN else f"{stage} has no backward"
-            return (
-                f"{layer or 'The code'} keeps {format_size(size)} in an autograd graph{_at(source)}, but {why}.",
-                f"Run {layer} under torch.no_grad(). A frozen layer needs no input that requires gradients."
-                if is_all_of_it and layer
-                else "Make the calls whose result is not trained on under torch.no_grad().",
-            )
+            return _needless_graph(layer, size, source, stage), _against_a_needless_graph(layer, is_all_of_it)
         case KeptTensor(holder, size, largest, is_attribute):
-            who = {STEP_RESULT: "The result of the step", UNKNOWN_HOLDER: "A variable"}.get(holder, holder)
-            made = ", ".join(filter(None, [f"{largest.dtype} {largest.shape}".strip(), PurePath(largest.source).name]))
-            cure = "Delete it before backward, or keep only the part that you need."
-            if is_attribute:
-                cure = "If nothing reads it later, do not store it. Or store less, or move it to the CPU."
-            return (
-                f"{who} keeps {format_size(size)}{f' ({made})' if made else ''}, which backward does not need.",
-                "Return only the loss from the step." if holder == STEP_RESULT else cure,
-            )
+            return _kept_tensor(holder, size, largest), _against_a_kept_tensor(holder, is_attribute)
         case DenseEmbedding(layer, rows, looked_up):
             return (
                 f"A batch looks up {looked_up:,} of the {rows:,} rows of {layer}, but its gradient has them all.",
@@ -135,7 +117,9 @@ def cause_and_advice(remedy: object) -> tuple[str, str]:
                 "Where it repeats a dimension of size 1, use expand or broadcasting, which copy nothing.",
             )
         case RepeatedCasts(weight, copies, other_weights):
-            others = f", and as many of {other_weights} other weights" if other_weights else ""
+            others = ""
+            if other_weights:
+                others = f", and as many of {other_weights} other weights"
             return (
                 f"Backward keeps {copies} cast copies of {weight}, one for each call{others}.",
                 "Cast it once: run all the calls in one torch.autocast block with cache_enabled=True. "
@@ -150,12 +134,7 @@ def cause_and_advice(remedy: object) -> tuple[str, str]:
         case AttentionMatrices(shape, source, is_fallback):
             return (
                 f"Attention keeps its {shape} matrices{_at(source)}, which grow with the square of the length.",
-                "scaled_dot_product_attention fell back to its slow path. A fused kernel needs 4 dimensions and a "
-                "mask that needs no gradient, and on the CPU no dropout."
-                if is_fallback
-                else "Use torch.nn.functional.scaled_dot_product_attention. In transformers that is "
-                'attn_implementation="sdpa", and in MultiheadAttention need_weights=False. '
-                "On the CPU, dropout must be 0 for that.",
+                _against_attention_matrices(is_fallback),
             )
         case LargeLogits(shape, source, size, chunks):
             return (
@@ -191,13 +170,18 @@ def cause_and_advice(remedy: object) -> tuple[str, str]:
 
 
 def waiting_on_the_host(waiting: Waiting) -> str:
-    queued = f"{format_size(waiting.queued_bytes)} of shared memory in the DataLoader's queues"
-    pinned = f"{format_size(waiting.pinned_bytes)} of pinned memory"
-    return " and ".join([queued] * bool(waiting.queued_bytes) + [pinned] * bool(waiting.pinned_bytes))
+    parts = []
+    if waiting.queued_bytes:
+        parts.append(f"{format_size(waiting.queued_bytes)} of shared memory in the DataLoader's queues")
+    if waiting.pinned_bytes:
+        parts.append(f"{format_size(waiting.pinned_bytes)} of pinned memory")
+    return " and ".join(parts)
 
 
 def larger_change(change: LargerChange) -> str:
-    accumulate = f", and accumulate {change.accumulated} of them" if change.accumulated else ""
+    accumulate = ""
+    if change.accumulated:
+        accumulate = f", and accumulate {change.accumulated} of them"
     return {
         "smaller batch": f"Use a batch of {change.number}{accumulate}.",
         "bfloat16": 'Keep all in bfloat16, with precision="bf16-true". That can cost accuracy.',
@@ -213,22 +197,80 @@ def against_fragmentation(*, expandable_segments: bool) -> str:
     return "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
+def _needless_graph(layer: str, size: int, source: str, stage: str) -> str:
+    keeps = f"{layer or 'The code'} keeps {format_size(size)} in an autograd graph{_at(source)}"
+    if stage == TRAIN:
+        return f"{keeps}, but no gradient passes through it to a trained weight."
+    return f"{keeps}, but {stage} has no backward."
+
+
+def _against_a_needless_graph(layer: str, is_all_of_it: bool) -> str:
+    if is_all_of_it and layer:
+        return f"Run {layer} under torch.no_grad(). A frozen layer needs no input that requires gradients."
+    return "Make the calls whose result is not trained on under torch.no_grad()."
+
+
+def _kept_tensor(holder: str, size: int, largest: Description) -> str:
+    who = {STEP_RESULT: "The result of the step", UNKNOWN_HOLDER: "A variable"}.get(holder, holder)
+    layout = f"{largest.dtype} {largest.shape}".strip()
+    line = PurePath(largest.source).name
+    what = format_size(size)
+    if known := ", ".join(filter(None, [layout, line])):
+        what += f" ({known})"
+    return f"{who} keeps {what}, which backward does not need."
+
+
+def _against_a_kept_tensor(holder: str, is_attribute: bool) -> str:
+    if holder == STEP_RESULT:
+        return "Return only the loss from the step."
+    if is_attribute:
+        return "If nothing reads it later, do not store it. Or store less, or move it to the CPU."
+    return "Delete it before backward, or keep only the part that you need."
+
+
+def _against_attention_matrices(is_fallback: bool) -> str:
+    if is_fallback:
+        return (
+            "scaled_dot_product_attention fell back to its slow path. A fused kernel needs 4 dimensions and a "
+            "mask that needs no gradient, and on the CPU no dropout."
+        )
+    return (
+        "Use torch.nn.functional.scaled_dot_product_attention. In transformers that is "
+        'attn_implementation="sdpa", and in MultiheadAttention need_weights=False. '
+        "On the CPU, dropout must be 0 for that."
+    )
+
+
+def _single_unit(gathered: int, saving: int) -> Iterator[str]:
+    size = format_size(gathered)
+    yield f"FSDP wraps the model as one unit, so each rank gathers all {size} of its parameters at once."
+    yield "Wrap each block: give FSDPStrategy an auto_wrap_policy, or call fully_shard on each."
+    if saving:
+        yield f"With two blocks gathered at a time, that would save about {format_size(saving)} of the peak."
+
+
 def _checkpoint(way: Checkpointing) -> str:
     count = len(way.segments)
     if way.how == "sequential":
         return f"Run {way.parent or 'the model'} through checkpoint_sequential with {count + 1} segments."
     if way.how == "each named":
         which = ", ".join(name for (name,) in way.segments)
+    elif way.parent:
+        which = f"{way.location} ({count} of them)"
     else:
-        which = f"{way.location} ({count} of them)" if way.parent else f"the model's {count} blocks"
+        which = f"the model's {count} blocks"
     return f"Run each of {which} through torch.utils.checkpoint."
 
 
 def _large_share(share: LargeShare) -> Iterator[str]:
-    is_a_line = share.category in ("activations", "temporaries")
-    subject = f"What is made{_at(share.name)}" if is_a_line else share.name
+    subject = share.name
+    if share.category in ("activations", "temporaries"):  # then the name is a source line
+        subject = f"What is made{_at(share.name)}"
+    takes = f"{subject} takes {_of_the_peak(share.size, share.peak)}"
     tensors = "; ".join(f"{each.number} x {each.dtype} {each.shape}".strip() for each in share.tensors if each.shape)
-    yield f"{subject} takes {_of_the_peak(share.size, share.peak)}{f': {tensors}' if tensors else ''}."
+    if tensors:
+        takes += f": {tensors}"
+    yield f"{takes}."
     if share.wide_type:
         yield f"Much of it is {share.wide_type}, at 8 bytes a number: make it in a smaller type from the start."
     if share.category == "buffers" and share.tensors and share.tensors[0].number > 1:
@@ -238,18 +280,24 @@ def _large_share(share: LargeShare) -> Iterator[str]:
     yield _FOR_A_LARGE_SHARE[share.category]
 
 
-def _rank_imbalance(found: RankImbalance) -> list[str]:
-    worst, median = found.worst, found.median
-    ours, theirs = (f"{each.trace.position.stage} batch {each.trace.position.shapes_text}" for each in (worst, median))
-    batches_differ = ours != theirs and worst.trace.position.shapes
-    return [
+def _rank_imbalance(found: RankImbalance) -> Iterator[str]:
+    worst = found.worst
+    median = found.median
+    yield (
         f"Rank {worst.rank} peaks at {format_size(worst.held)} and the median rank at {format_size(median.held)}; "
         f"the largest difference is in {found.category}, most of all in {layer_label(found.layer)} "
-        f"({format_size(found.layers_excess, signed=True)}).",
-        *([f"Its peak is in a {ours}, and the other's in a {theirs}."] if batches_differ else []),
-        _EVENING_OUT.get(found.category, "Compare the two in the report."),
-        f"Evening it out would save up to {_of_the_peak(worst.held - median.held, worst.held)}.",
-    ]
+        f"({format_size(found.layers_excess, signed=True)})."
+    )
+    ours = _kind_of_batch(worst.trace.position)
+    theirs = _kind_of_batch(median.trace.position)
+    if ours != theirs and worst.trace.position.shapes:
+        yield f"Its peak is in a {ours}, and the other's in a {theirs}."
+    yield _EVENING_OUT.get(found.category, "Compare the two in the report.")
+    yield f"Evening it out would save up to {_of_the_peak(worst.held - median.held, worst.held)}."
+
+
+def _kind_of_batch(position: Position) -> str:
+    return f"{position.stage} batch {position.shapes_text}"
 
 
 def _of_the_peak(size: int, peak: int) -> str:
@@ -257,4 +305,6 @@ def _of_the_peak(size: int, peak: int) -> str:
 
 
 def _at(source: str) -> str:
-    return f" at {PurePath(source).name}" if source else ""
+    if not source:
+        return ""
+    return f" at {PurePath(source).name}"
