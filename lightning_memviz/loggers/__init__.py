@@ -1,4 +1,4 @@
-"""One adapter per logger, giving it the tables and the page in its own form."""
+"""Each logger has an adapter, which gives it the tables and the page in its own form."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -20,20 +20,24 @@ _ADAPTERS = {
 
 
 def has_adapter(logger: Any) -> bool:
-    """An adapter uses only calls that are safe beside the training thread's."""
+    """Tells whether the logger has an adapter of its own, whose calls are safe beside the training thread's."""
     return _adapter_name(logger) != "generic"
 
 
 def prepare(logger: Any) -> None:
-    """Import the adapter, and have the logger connect."""
+    """Imports the adapter, and has the logger connect."""
     import_module(f"{__name__}.{_adapter_name(logger)}")
     if _adapter_name(logger) not in ("generic", "csv"):
         _ = logger.experiment
 
 
 def log_scalars(logger: Any, values: dict[str, float], step: int) -> None:
-    """An adapter has its own way where ``log_metrics`` would move a step that the user's rows depend on."""
-    if (name := _adapter_name(logger)) in ("wandb", "comet"):
+    """Logs the values at that step.
+
+    An adapter has its own way where ``log_metrics`` would move a step that the user's rows depend on.
+    """
+    name = _adapter_name(logger)
+    if name in ("wandb", "comet"):
         import_module(f"{__name__}.{name}").log_scalars(logger, values, step)
     else:
         logger.log_metrics(values, step=step)
@@ -44,4 +48,7 @@ def deliver(logger: Any, delivery: "Delivery") -> None:
 
 
 def _adapter_name(logger: Any) -> str:
-    return next(filter(None, (_ADAPTERS.get(kind.__name__) for kind in type(logger).__mro__)), "generic")
+    for kind in type(logger).__mro__:
+        if kind.__name__ in _ADAPTERS:
+            return _ADAPTERS[kind.__name__]
+    return "generic"

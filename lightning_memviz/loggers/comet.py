@@ -1,4 +1,4 @@
-"""Comet: tables, and the page as an asset. ``log_html`` shares one tab with the user's own HTML.
+"""This adapter gives Comet tables, and the page as an asset. ``log_html`` shares one tab with the user's own HTML.
 
 No call gives a step, since that would become the step of all that the user logs next.
 """
@@ -11,7 +11,8 @@ from lightning_memviz.report.outputs import as_plain_text
 
 def log_scalars(logger: Any, values: dict[str, float], step: int) -> None:
     experiment = logger.experiment
-    users_step, experiment.curr_step = experiment.curr_step, step
+    users_step = experiment.curr_step
+    experiment.curr_step = step
     try:
         logger.log_metrics(values)
     finally:

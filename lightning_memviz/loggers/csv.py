@@ -1,4 +1,4 @@
-"""CSVLogger: our files beside its own."""
+"""This adapter puts our files beside those of a CSVLogger."""
 
 from typing import Any
 
@@ -9,5 +9,11 @@ from lightning_memviz.store.folder import claim
 
 def deliver(logger: Any, delivery: Delivery) -> None:
     beside = FsPath.of(logger.log_dir)
-    if delivery.folder and not f"{delivery.folder}/".startswith(f"{beside}/"):
-        delivery.outputs.write(claim(beside / "memviz", delivery.outputs.job.captures[0].run_id, 0).folder)
+    if not delivery.folder:
+        return
+    is_there_already = f"{delivery.folder}/".startswith(f"{beside}/")
+    if is_there_already:
+        return
+    run_id = delivery.outputs.job.captures[0].run_id
+    claimed = claim(beside / "memviz", run_id, 0)
+    delivery.outputs.write(claimed.folder)

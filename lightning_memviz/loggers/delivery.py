@@ -1,4 +1,4 @@
-"""What an adapter is handed."""
+"""A delivery is what an adapter is handed."""
 
 import contextlib
 import tempfile
@@ -21,12 +21,14 @@ class Delivery(NamedTuple):
 
     @property
     def name(self) -> str:
-        """``memviz``, or ``memviz-1`` for a second run, so that it overwrites nothing of the first."""
-        return self.folder.name if self.folder else "memviz"
+        """Returns ``memviz``, or ``memviz-1`` for a second run, so that it overwrites nothing of the first."""
+        if not self.folder:
+            return "memviz"
+        return self.folder.name
 
     @contextlib.contextmanager
     def local_files(self) -> Iterator[list[Path]]:
-        """The files on the local disk: where they are, or in a temporary folder."""
+        """Yields the paths of the files on the local disk: where they are, or in a temporary folder."""
         files = self.outputs.files
         if self.folder and self.folder.is_local and self.is_written:
             yield [Path(self.folder.path, name) for name in files]

@@ -1,4 +1,4 @@
-"""Any other logger: ``log_table`` and ``log_file``, where it has them."""
+"""This adapter serves any other logger, through ``log_table`` and ``log_file`` where it has them."""
 
 import inspect
 from typing import Any

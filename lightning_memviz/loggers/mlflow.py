@@ -1,4 +1,4 @@
-"""MLflow: artifacts. Its ``log_table`` appends to what was logged before, so the tables go as CSV."""
+"""This adapter gives MLflow artifacts. Its ``log_table`` appends to what was logged before, so the tables go as CSV."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""TensorBoard: the top rows as text, and the page for the tab in ``tensorboard_tab``."""
+"""This adapter gives TensorBoard the top rows as text, and the page for the tab in ``tensorboard_tab``."""
 
 import gzip
 import html
@@ -12,7 +12,9 @@ from lightning_memviz.loggers.delivery import Delivery
 from lightning_memviz.model.units import printable
 
 TEXT_ROWS = 50
-_DT_STRING, _BLOB_SEQUENCE = 7, 3
+# These are values of enums in TensorBoard's messages.
+_DT_STRING = 7
+_BLOB_SEQUENCE = 3
 
 
 def deliver(logger: Any, delivery: Delivery) -> None:
@@ -23,7 +25,9 @@ def deliver(logger: Any, delivery: Delivery) -> None:
 
     # The writer takes only its own package's messages, and that may be tensorboardX.
     file_writer = writer._get_file_writer()
-    package = "tensorboardX.proto" if "tensorboardX" in type(file_writer).__module__ else "tensorboard.compat.proto"
+    package = "tensorboard.compat.proto"
+    if "tensorboardX" in type(file_writer).__module__:
+        package = "tensorboardX.proto"
     summary = sys.modules[f"{package}.summary_pb2"].Summary()
     value = summary.value.add(tag=TENSORBOARD_TAG)
     value.metadata.plugin_data.plugin_name = TENSORBOARD_PLUGIN
@@ -36,11 +40,18 @@ def deliver(logger: Any, delivery: Delivery) -> None:
 
 
 def _as_html(table: pd.DataFrame) -> str:
-    """On one line, which Markdown passes through untouched."""
+    """Returns the table as HTML on one line, which Markdown passes through untouched."""
+    body = "".join(_row(cells, "td") for cells in table.itertuples(index=False))
+    return f"<table><thead>{_row(table.columns, 'th')}</thead><tbody>{body}</tbody></table>"
 
-    def row(cells: Any, tag: str) -> str:
-        texts = ("" if pd.isna(cell) else html.escape(printable(str(cell).replace("\n", " "))) for cell in cells)
-        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
 
-    body = "".join(row(cells, "td") for cells in table.itertuples(index=False))
-    return f"<table><thead>{row(table.columns, 'th')}</thead><tbody>{body}</tbody></table>"
+def _row(cells: Any, tag: str) -> str:
+    content = "".join(f"<{tag}>{_cell_text(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{content}</tr>"
+
+
+def _cell_text(cell: Any) -> str:
+    if pd.isna(cell):
+        return ""
+    one_line = str(cell).replace("\n", " ")
+    return html.escape(printable(one_line))

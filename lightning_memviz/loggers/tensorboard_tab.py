@@ -1,4 +1,4 @@
-"""The Memory tab in TensorBoard, which finds it through an entry point. It loads neither torch nor Lightning."""
+"""This is the Memory tab, which TensorBoard finds through an entry point. It loads neither torch nor Lightning."""
 
 import base64
 import hashlib
@@ -14,7 +14,8 @@ from werkzeug import wrappers
 
 from lightning_memviz.loggers import TENSORBOARD_PLUGIN, TENSORBOARD_TAG
 
-_MAX_PAGE_BYTES = 64 * 2**20
+_MAX_PAGE_BYTES = 64 * 2**20  # a small blob in an event file can unpack to any size
+_GZIP = 31  # zlib's `wbits` for that format
 _SCRIPT = re.compile(rb"<script>(.*?)</script>", re.DOTALL)
 # An event file can hold anything, so its page must never get TensorBoard's origin. The tab's frame is sandboxed, but
 # TensorBoard allows no sandbox in a header. So anywhere else, this turns the rest of the page into hidden text.
@@ -44,7 +45,7 @@ class MemoryTab(base_plugin.TBPlugin):  # type: ignore[misc]
         return http_util.Respond(request, script, "text/javascript")
 
     def _runs(self, request: wrappers.Request) -> Any:
-        """The newest first."""
+        """Answers with the names of the runs, the newest first."""
         pages = self._latest(request)
         return http_util.Respond(request, sorted(pages, key=lambda run: -pages[run].wall_time), "application/json")
 
@@ -53,7 +54,7 @@ class MemoryTab(base_plugin.TBPlugin):  # type: ignore[misc]
         if datum is None:
             return http_util.Respond(request, "This run has no memory report.", "text/plain", code=404)
         packed = self._provider.read_blob(plugin_util.context(request.environ), blob_key=datum.values[0].blob_key)
-        page = _GUARD + zlib.decompressobj(wbits=31).decompress(packed, _MAX_PAGE_BYTES)
+        page = _GUARD + zlib.decompressobj(wbits=_GZIP).decompress(packed, _MAX_PAGE_BYTES)
         hashes = [base64.b64encode(hashlib.sha256(script).digest()).decode() for script in _SCRIPT.findall(page)]
         return http_util.Respond(request, page, "text/html", csp_scripts_sha256s=hashes)
 

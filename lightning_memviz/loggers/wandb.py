@@ -1,4 +1,4 @@
-"""Weights & Biases: tables and an HTML panel.
+"""This adapter gives Weights & Biases tables and an HTML panel.
 
 A row of ours would advance the run's step, and W&B drops what the user then logs at an earlier one. So we end no row.
 """
@@ -23,7 +23,7 @@ def deliver(logger: Any, delivery: Delivery) -> None:
 
 
 def log_scalars(logger: Any, values: dict[str, float], step: int) -> None:
-    """They get an axis of their own. Lightning's key may be in the open row already, with another value."""
+    """Logs the values on an axis of their own. Lightning's key may be in the open row already, with another value."""
     run = logger.experiment
     defined = _defined.setdefault(run.id, set())
     for key in values.keys() - defined:
@@ -39,4 +39,6 @@ def _add_to_the_open_row(logger: Any, values: dict[str, Any]) -> None:
 
 
 def _named(logger: Any, key: str) -> str:
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}{key}" if logger._prefix else key
+    if not logger._prefix:
+        return key
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}{key}"
