@@ -1,1 +1,1 @@
-"""Brings what was recorded to the disk, to rank 0, to the loggers and to the terminal. It does not import torch."""
+"""This package brings what was recorded to the disk, rank 0, the loggers and the terminal. It does not import torch."""

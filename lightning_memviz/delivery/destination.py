@@ -1,4 +1,4 @@
-"""The background writer. Each destination has its own thread, so a slow one holds up neither training nor another."""
+"""A destination writes in the background. Each has its own thread, so a slow one holds up nothing else."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -6,19 +6,20 @@ from collections.abc import Callable, Hashable
 from lightning_memviz import threads
 from lightning_memviz.guard import Guard, warn
 
-MAX_WAITING_TASKS = 128
+MAX_WAITING_TASKS = 128  # each task keeps its data alive, so a stuck destination must not collect them without end
 Task = Callable[[], object]
 
 
 class Destination:
-    """Runs tasks in order. After one has failed, it runs no more.
+    """A destination runs tasks in order. After one has failed, it runs no more.
 
     Args:
         what: Completes the warning "could not ...".
     """
 
     def __init__(self, what: str, guard: Guard) -> None:
-        self._what, self._guard = what, guard
+        self._what = what
+        self._guard = guard
         self.has_failed = False
         self._lock = threading.Lock()
         self._waiting: dict[Hashable, Task] = {}
@@ -31,15 +32,18 @@ class Destination:
         return not self._idle.is_set()
 
     def submit(self, task: Task, replaces: Hashable = None) -> None:
-        """A task that is still waiting under the same key is dropped. In a full queue, so is the oldest."""
+        """Queues the task. One that still waits under the same key is dropped. In a full queue, so is the oldest."""
         if self.has_failed:
             return
-        key = object() if replaces is None else replaces
+        key = replaces
+        if key is None:
+            key = object()
         with self._lock:
             self._waiting.pop(key, None)
             self._waiting[key] = task
             if len(self._waiting) > MAX_WAITING_TASKS:
-                del self._waiting[next(iter(self._waiting))]
+                oldest = next(iter(self._waiting))
+                del self._waiting[oldest]
             if self.is_busy:
                 return
             self._idle.clear()
@@ -49,20 +53,22 @@ class Destination:
             self._work()
 
     def discard(self, is_needless: Callable[[Hashable], bool]) -> None:
-        """Drop the waiting tasks whose key it chooses."""
+        """Drops the waiting tasks whose key ``is_needless`` chooses."""
         with self._lock:
             self._waiting = {key: task for key, task in self._waiting.items() if not is_needless(key)}
 
     def run_here(self, task: Task) -> None:
-        if not self.has_failed:
-            succeeded = False
-            with self._guard.attempt(self._what):
-                task()
-                succeeded = True
-            self.has_failed |= not succeeded
+        if self.has_failed:
+            return
+        succeeded = False
+        with self._guard.attempt(self._what):
+            task()
+            succeeded = True
+        if not succeeded:
+            self.has_failed = True
 
     def wait(self, seconds: float) -> bool:
-        """Whether all tasks were done in that time."""
+        """Waits for all tasks, and tells whether they were done in that time."""
         is_done = self._idle.wait(max(seconds, 0))
         error, self._error = self._error, None
         if error:
@@ -70,7 +76,7 @@ class Destination:
         return is_done
 
     def finish(self, seconds: float) -> None:
-        """The last wait. A task that is still running goes on for as long as the process lives."""
+        """Waits for the last time. A task that is still running goes on for as long as the process lives."""
         if not self.wait(seconds):
             warn(f"could not {self._what} in time, and will not wait longer.")
 
@@ -80,7 +86,8 @@ class Destination:
                 if not self._waiting:
                     self._idle.set()
                     return
-                task = self._waiting.pop(next(iter(self._waiting)))
+                oldest = next(iter(self._waiting))
+                task = self._waiting.pop(oldest)
             try:
                 self.run_here(task)
             except Exception as error:

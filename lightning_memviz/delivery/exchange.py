@@ -1,4 +1,4 @@
-"""Messages between ranks, through the process group's key-value store.
+"""The ranks send each other messages through the process group's key-value store.
 
 There is no collective and no tensor here, and no call can block the job: each runs on a thread that we stop
 waiting for.
@@ -16,8 +16,8 @@ LAST_ROUND = 10**9  # nothing more will come from this rank
 _CHUNK = 4 * 2**20  # a value over 8 MiB breaks the store's connection
 _LATEST_RUN = "memviz/latest"
 _POLL_SECONDS = 0.02
-_QUICK_SECONDS = 0.25
-_CALL_SECONDS = 5.0
+_QUICK_SECONDS = 0.25  # for a call that training may be waiting for, or that is soon made again
+_CALL_SECONDS = 5.0  # for a call that must get through
 _Result = TypeVar("_Result")
 
 
@@ -46,7 +46,8 @@ class Exchange:
         self._in_call = threading.Lock()
         self._is_stuck = False
         self._prefix: str | None = None  # once this rank is in a run
-        self._sent = self._mail_read = 0
+        self._sent = 0
+        self._mail_read = 0
         self._members: set[int] = set()
         self.payloads: dict[int, RankPayload] = {}
 
@@ -59,17 +60,19 @@ class Exchange:
 
     def join(self, seconds: float) -> Announcement | None:
         deadline = time.monotonic() + seconds
-        while not (run := self._bounded(self._join_if_new, _CALL_SECONDS)) and time.monotonic() < deadline:
+        while True:
+            run = self._bounded(self._join_if_new, _CALL_SECONDS)
+            if run or time.monotonic() >= deadline:
+                return run
             time.sleep(_POLL_SECONDS)
-        return run
 
     def close(self) -> None:
-        """On rank 0, when the run has ended: no rank may join it from now on."""
+        """Marks the run as ended, so that no rank may join it from now on. Only rank 0 does so."""
         if self._prefix and self._rank == 0:
             self._bounded(lambda: self._store.set(f"{self._prefix}/ended", "1"), _QUICK_SECONDS)
 
     def maxima(self, scalars: dict[str, float]) -> dict[str, float]:
-        """Post this rank's scalars. Rank 0 gets back the largest that any rank posted last."""
+        """Posts this rank's scalars. Rank 0 gets back the largest that any rank posted last."""
 
         def post() -> list[bytes]:
             self._store.set(f"{self._prefix}/scalars/{self._rank}", json.dumps(scalars))
@@ -80,19 +83,23 @@ class Exchange:
             return list(self._store.multi_get([f"{self._prefix}/scalars/{rank}" for rank in self._members]))
 
         largest = dict(scalars)
-        for posted in (self._prefix and self._bounded(post, _QUICK_SECONDS)) or ():
+        if not self._prefix:
+            return largest
+        answers = self._bounded(post, _QUICK_SECONDS) or []
+        for posted in answers:
             for key, value in json.loads(posted).items():
                 largest[key] = max(value, largest.get(key, value))
         return largest
 
     def post_requests(self, count: int) -> None:
-        """On rank 0: how many traces have been asked for from outside."""
+        """Posts, on rank 0, how many traces have been asked for from outside."""
         self._bounded(lambda: self._store.set(f"{self._prefix}/requests", str(count)), _CALL_SECONDS)
 
     def requests(self) -> int:
-        return (
-            self._prefix and self._bounded(lambda: self._store.add(f"{self._prefix}/requests", 0), _QUICK_SECONDS)
-        ) or 0
+        if not self._prefix:
+            return 0
+        count = self._bounded(lambda: self._store.add(f"{self._prefix}/requests", 0), _QUICK_SECONDS)
+        return count or 0
 
     def send(self, payload: RankPayload) -> None:
         self._sent += 1
@@ -109,15 +116,20 @@ class Exchange:
             self._bounded(upload, _CALL_SECONDS)
 
     def collect(self, round_: int, seconds: float) -> None:
-        """Fill ``payloads``, until each rank that takes part has reached that round or the time is up."""
+        """Fills ``payloads``, until each rank that takes part has reached that round or the time is up."""
+        if not self._prefix:
+            return
         deadline = time.monotonic() + seconds
         while True:
-            answered = self._prefix and self._bounded(self._read_mail, max(deadline - time.monotonic(), _QUICK_SECONDS))
-            rounds = {rank: payload.round for rank, payload in list(self.payloads.items())}
-            waiting = any(rounds.get(rank, -1) < round_ for rank in self._members - {0})
-            if not answered or not waiting or time.monotonic() >= deadline:
+            time_left = max(deadline - time.monotonic(), _QUICK_SECONDS)
+            has_answered = self._bounded(self._read_mail, time_left)
+            if not has_answered or self._have_all_reached(round_) or time.monotonic() >= deadline:
                 return
             time.sleep(_POLL_SECONDS)
+
+    def _have_all_reached(self, round_: int) -> bool:
+        rounds = {rank: payload.round for rank, payload in list(self.payloads.items())}
+        return all(rounds.get(rank, -1) >= round_ for rank in self._members - {0})
 
     def _join_if_new(self) -> Announcement | None:
         if not self._store.check([_LATEST_RUN]):
@@ -127,7 +139,8 @@ class Exchange:
             return None
         if self._store.add(f"memviz/{run_id}/joined/{self._rank}", 1) > 1:
             return None
-        self._register(run := Announcement(run_id, folder))
+        run = Announcement(run_id, folder)
+        self._register(run)
         return run
 
     def _register(self, run: Announcement) -> None:
@@ -144,15 +157,22 @@ class Exchange:
             self._members = self._members | {rank}
             if notice:
                 keys, round_, shared = notice
-                self.payloads[rank] = RankPayload(b"".join(map(self._store.get, keys)), round_, shared)
+                data = b"".join(map(self._store.get, keys))
+                self.payloads[rank] = RankPayload(data, round_, shared)
                 for key in keys:
                     self._store.delete_key(key)
             self._mail_read += 1
         return True
 
     def _bounded(self, function: Callable[[], _Result], seconds: float) -> _Result | None:
-        """None if the store fails or is slow. It is left alone until a slow call has returned."""
-        if not self._in_call.acquire(timeout=0 if self._is_stuck and seconds <= _QUICK_SECONDS else seconds):
+        """Returns the function's result, or None if the store fails or is slow.
+
+        The store is left alone until a slow call has returned.
+        """
+        wait_for_lock = seconds
+        if self._is_stuck and seconds <= _QUICK_SECONDS:
+            wait_for_lock = 0
+        if not self._in_call.acquire(timeout=wait_for_lock):
             return None
         results: list[_Result] = []
 
@@ -165,4 +185,6 @@ class Exchange:
                 self._in_call.release()
 
         self._is_stuck = not threads.start("memviz-store", run).wait(seconds)
-        return results[0] if results else None
+        if not results:
+            return None
+        return results[0]

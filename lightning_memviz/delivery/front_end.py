@@ -1,11 +1,11 @@
-"""What delivery needs to know of the training framework."""
+"""This module says what delivery needs to know of the training framework."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 
 class FrontEnd(Protocol):
-    """The part of a training adapter that says where the results go."""
+    """This is the part of a training adapter that says where the results go."""
 
     def default_folder(self) -> str: ...
 

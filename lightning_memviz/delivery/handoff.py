@@ -1,4 +1,4 @@
-"""Tells a parent process where its spawned or forked workers put the run. No hook of Lightning's does."""
+"""A handoff tells a parent process where its spawned or forked workers put the run. No hook of Lightning's does."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Handoff:
-    """Made in the parent, and copied into the workers with the callback."""
+    """A handoff is made in the parent, and is copied into the workers with the callback."""
 
     def __init__(self) -> None:
         self.name = f"lightning-memviz-{uuid.uuid4().hex}"
@@ -19,7 +19,7 @@ class Handoff:
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Handoff":
-        """A copy, from ``vars`` of the original. Only the original removes the file when it is collected."""
+        """Makes a copy from ``vars`` of the original. Only the original removes the file when it is collected."""
         copy = cls.__new__(cls)
         vars(copy).update(state)
         return copy

@@ -1,4 +1,4 @@
-"""Sends scalars, tables and the page to one logger, as far as possible without holding up training."""
+"""An outlet sends scalars, tables and the page to one logger, as far as possible without holding up training."""
 
 import threading
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from lightning_memviz.loggers.delivery import Delivery
 
 # In mid-run, training waits this long for a logger that may not be thread-safe, and then for its current call to end.
-UPLOAD_SECONDS, LAST_CALL_SECONDS = 0.5, 1.5
+UPLOAD_SECONDS = 0.5
+LAST_CALL_SECONDS = 1.5
 
 
 class LoggerOutlet:
@@ -28,27 +29,34 @@ class LoggerOutlet:
         self._held: Delivery | None = None
 
     def log_scalars(self, values: dict[str, float], step: int) -> None:
-        """On the training thread, as Lightning logs its own."""
+        """Logs the values on the training thread, as Lightning logs its own."""
         if self._is_thread_safe or not self.destination.is_busy:
             self.destination.run_here(lambda: loggers.log_scalars(self.logger, dict(values), step))
 
     def prepare(self) -> None:
-        """On the training thread. A logger connects on first use, and two threads must not both do that."""
+        """Connects the logger on the training thread.
+
+        A logger connects on first use, and two threads must not both do that.
+        """
         self.destination.run_here(lambda: loggers.prepare(self.logger))
 
     def offer(self, delivery: "Delivery") -> None:
-        """From any thread."""
+        """Starts the upload, or holds it for ``upload_held``. Any thread may call this."""
         if self._is_thread_safe:
             self.destination.submit(lambda: loggers.deliver(self.logger, delivery), "delivery")
         else:
             self._held = delivery
 
     def upload_held(self, seconds: float = UPLOAD_SECONDS) -> None:
-        """On the training thread. What a slow logger has not taken by then is left for the end of the run."""
+        """Uploads what ``offer`` has held. Call it on the training thread.
+
+        What a slow logger has not taken in that time is left for the end of the run.
+        """
         if not self._held:
             return
         out_of_time = threading.Event()
-        delivery, self._held = self._held._replace(is_cancelled=out_of_time.is_set), None
+        delivery = self._held._replace(is_cancelled=out_of_time.is_set)
+        self._held = None
         if not self._needs_training_thread:
             self.destination.submit(lambda: self._try(delivery), "delivery")
             if not self.destination.wait(seconds):

@@ -1,4 +1,4 @@
-"""Brings the ranks' results together, and has rank 0 deliver them to the files, the loggers and the terminal."""
+"""The publisher gathers the ranks' results, and has rank 0 deliver them to the files, the loggers and the terminal."""
 
 import importlib
 import time
@@ -31,6 +31,7 @@ from lightning_memviz.report.sentences import Message, messages
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import LOG, REPORT
 from lightning_memviz.store.reader import read_run
+from lightning_memviz.store.requests import TraceRequest
 
 _AT_PEAK = {"parameters": PARAMETERS, "gradients": GRADIENTS, "optimizer": OPTIMIZER, "activations": ACTIVATIONS}
 
@@ -44,7 +45,8 @@ class Occasion(Enum):
 
 # For the other ranks:
 GATHER_SECONDS = {Occasion.FIRST_STEPS: 5.0, Occasion.END: 20.0, Occasion.FAILURE: 2.0, Occasion.REQUEST: 60.0}
-_MAX_REQUESTS = 10**4
+_MAX_REQUESTS = 10**4  # the room for them in a round's number
+_CLEARLY_HIGHER = 1.01  # a peak that has risen by less is not worth another summary
 BUILD_SECONDS = 120.0  # for the last report, which is our own computing
 FILES_SECONDS = 5.0  # for the report's files, before the summary is printed without their path
 LAST_WAIT_SECONDS = 20.0  # for the storage and the loggers together
@@ -52,8 +54,11 @@ LAST_WAIT_SECONDS = 20.0  # for the storage and the loggers together
 
 class Publisher:
     def __init__(self, capture: Capture, guard: Guard, archive: Archive, dirpath: str | None, *, verbose: bool) -> None:
-        self._capture, self._guard, self._archive = capture, guard, archive
-        self._dirpath, self._verbose = dirpath, verbose
+        self._capture = capture
+        self._guard = guard
+        self._archive = archive
+        self._dirpath = dirpath
+        self._verbose = verbose
         self.has_published = False  # after the first steps
         self.requests = Requests(archive, capture.rank)
         self._reports = Destination("make the report", guard)
@@ -63,9 +68,11 @@ class Publisher:
         self._shown: set[tuple[str, str]] = set()
 
     def start(self, front_end: FrontEnd) -> None:
-        """At the start of each fit, validate, test or predict of the run."""
+        """Takes the loggers and listens for requests, at the start of each fit, validate, test or predict."""
         self._starts += 1
-        self._outlets = [LoggerOutlet(logger, self._guard) for logger in front_end.loggers() if self._capture.rank == 0]
+        loggers = front_end.loggers()
+        if self._capture.rank == 0:
+            self._outlets = [LoggerOutlet(logger, self._guard) for logger in loggers]
         if self._starts == 1:
             self._archive.open(self._dirpath, front_end)
         self.requests.listen()
@@ -79,19 +86,21 @@ class Publisher:
             outlet.upload_held()
 
     def log_scalars(self, front_end: FrontEnd, worst: TracedBatch | None) -> None:
-        """Every rank posts its own, and rank 0 logs the largest of those that have arrived."""
+        """Posts this rank's scalars. Rank 0 logs the largest of those that have arrived."""
         values = _scalars(worst, self._capture)
         if self._archive.exchange:
             values = self._archive.exchange.maxima(values)
-        for outlet in self._outlets if values else ():
+        if not values:
+            return
+        for outlet in self._outlets:
             outlet.log_scalars(values, front_end.logger_step())
 
     def publish(self, front_end: FrontEnd, occasion: Occasion, worst: TracedBatch | None) -> None:
-        """In mid-run, it returns at once. At the end, it waits for a limited time."""
+        """Has the report made and delivered. In mid-run it returns at once. At the end it waits for a limited time."""
         is_last = occasion in (Occasion.END, Occasion.FAILURE)
-        self.has_published |= occasion is Occasion.FIRST_STEPS
-        # All ranks number their rounds alike.
-        round_ = (2 * self._starts + is_last) * _MAX_REQUESTS + self.requests.count * self.requests.is_running
+        if occasion is Occasion.FIRST_STEPS:
+            self.has_published = True
+        round_ = self._round(is_last=is_last)
         answered = self.requests.take(is_last=is_last)
         copy = self._archive.save_whole()
         if self._capture.rank:
@@ -109,27 +118,47 @@ class Publisher:
             self.log_scalars(front_end, worst)
             self._reports.submit(partial(self._deliver, copy, self._outlets, front_end.logger_step()))
             if answered:
-                self._reports.submit(lambda: self._archive.write(lambda _: self.requests.answer(answered), None))
+                self._reports.submit(partial(self._answer, answered))
         if is_last:
             self._finish()
 
     def send_last(self) -> None:
-        """Nothing more will come from this rank."""
+        """Sends the capture, and tells rank 0 that nothing more will come from this rank."""
         self._reports.submit(partial(self._archive.send, self._archive.save_whole(), LAST_ROUND))
         self._archive.wait_if_fast()
 
     def write_log(self) -> None:
-        if self._capture.rank == 0:
-            job = Job([self._capture], whole=False)
-            self._archive.write(lambda folder: (folder / LOG).write(text.as_bytes(text.log(job, messages(job)))), LOG)
-            self._archive.wait_if_fast()
+        if self._capture.rank:
+            return
+        job = Job([self._capture], whole=False)
+
+        def write(folder: FsPath) -> None:
+            log = text.log(job, messages(job))
+            (folder / LOG).write(text.as_bytes(log))
+
+        self._archive.write(write, LOG)
+        self._archive.wait_if_fast()
+
+    def _round(self, *, is_last: bool) -> int:
+        """Returns the number of this report's round, which is the same on all ranks."""
+        round_ = 2 * self._starts * _MAX_REQUESTS
+        if is_last:
+            round_ += _MAX_REQUESTS
+        if self.requests.is_running:
+            round_ += self.requests.count
+        return round_
+
+    def _answer(self, answered: list[TraceRequest]) -> None:
+        """Answers on the writer's thread, so that the report's files are there first."""
+        self._archive.write(lambda _: self.requests.answer(answered), None)
 
     def _deliver(self, own: Capture, outlets: list[LoggerOutlet], step: int) -> None:
         # pandas and pyecharts load on rank 0 alone.
         from lightning_memviz.loggers.delivery import Delivery
         from lightning_memviz.report.outputs import Outputs
 
-        outputs, archive = Outputs(self._archive.job(own)), self._archive
+        archive = self._archive
+        outputs = Outputs(archive.job(own))
         _ = outputs.files  # built on this thread, and not by each destination
         archive.write(outputs.write, REPORT)
         is_written = archive.files.wait(FILES_SECONDS) and not archive.files.has_failed
@@ -137,24 +166,28 @@ class Publisher:
         for outlet in outlets:
             outlet.offer(Delivery(outputs, folder, step, is_written))
         if self._verbose:
-            self._show(outputs.job, outputs.findings, str(folder / REPORT) if folder and is_written else None)
+            report = None
+            if folder and is_written:
+                report = str(folder / REPORT)
+            self._show(outputs.job, outputs.findings, report)
 
     def _show(self, job: Job, findings: Sequence[Message], report: str | None) -> None:
-        """The summary once, and again if the peak has risen. Otherwise the findings that are new since."""
-        peak = job.peak_bytes or (job.worst.held if job.worst else None)
+        """Shows the summary once, and again if the peak has risen. Otherwise it shows only the new findings."""
+        peak = job.peak_bytes or _most_held(job)
         others = [each for each in findings if each.code != OOM]  # a post-mortem has been printed already
         new = [each for each in others if (each.code, each.location) not in self._shown]
         self._shown.update((each.code, each.location) for each in others)
         if self._shown_peak is None:
             _tell(text.summary(job, others, report))
-        elif peak and peak > 1.01 * self._shown_peak and not job.failure:
+            self._shown_peak = peak
+        elif peak and peak > _CLEARLY_HIGHER * self._shown_peak and not job.failure:
             _tell(f"The peak has risen since the first summary.\n{text.summary(job, others, report)}")
+            self._shown_peak = peak
         else:
             # An alarm was a warning when it came.
-            if late := [each for each in new if each.code not in (*ALARMS, GARBAGE, NOT_MEASURED)]:
+            late = [each for each in new if each.code not in (*ALARMS, GARBAGE, NOT_MEASURED)]
+            if late:
                 _tell(text.remarks_text(job, late))
-            return
-        self._shown_peak = peak
 
     def _finish(self) -> None:
         self._reports.finish(BUILD_SECONDS)
@@ -167,17 +200,24 @@ class Publisher:
             self._archive.exchange.close()
 
 
+def _most_held(job: Job) -> int | None:
+    if not job.worst:
+        return None
+    return job.worst.held
+
+
 def _tell(message: str) -> None:
-    """The standard output is the job's own, and another program may be reading it."""
+    """Prints on stderr. The standard output is the job's own, and another program may be reading it."""
     text.show_on_stderr(f"\n{message}")
 
 
 def publish_saved(location: str) -> None:
-    """Make the files from the captures that a run left when it ended without making them."""
+    """Makes the files from the captures that a run left, when it ended without making them."""
     from lightning_memviz.report.outputs import Outputs
 
     def write() -> None:
-        captures, damaged = read_run(folder := FsPath.of(location))
+        folder = FsPath.of(location)
+        captures, damaged = read_run(folder)
         if captures:
             Outputs(Job(captures, damaged)).write(folder)
 
@@ -190,11 +230,14 @@ def _scalars(worst: TracedBatch | None, capture: Capture) -> dict[str, float]:
     sizes: dict[str, int | None] = {}
     if worst and worst.peak is not None:
         sizes["peak"] = worst.peak
-        sizes.update((f"{name}_at_peak", worst.by_category[category]) for name, category in _AT_PEAK.items())
+        for name, category in _AT_PEAK.items():
+            sizes[f"{name}_at_peak"] = worst.by_category[category]
     if capture.counter_peak:
         sizes["peak"] = max(capture.counter_peak.size, sizes.get("peak") or 0)
     if capture.history:
         sample = capture.history[-1]
-        sizes["allocated"], sizes["reserved"] = sample.allocated_bytes, sample.reserved_bytes
-        sizes["device_used"], sizes["host_rss"] = sample.device_used_bytes, sample.host_rss_bytes
+        sizes["allocated"] = sample.allocated_bytes
+        sizes["reserved"] = sample.reserved_bytes
+        sizes["device_used"] = sample.device_used_bytes
+        sizes["host_rss"] = sample.host_rss_bytes
     return {f"memory/{name}_mib": size / MIB for name, size in sizes.items() if size is not None}

@@ -1,4 +1,4 @@
-"""Listens for `lightning-memviz trace`, on a thread of its own. Rank 0 looks in the folder, and tells the others."""
+"""A thread of its own listens for `lightning-memviz trace`. Rank 0 looks in the folder, and tells the others."""
 
 import contextlib
 import threading
@@ -8,6 +8,7 @@ import weakref
 from lightning_memviz import threads
 from lightning_memviz.delivery.archive import Archive
 from lightning_memviz.store import requests
+from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.requests import DONE, TraceRequest
 
 
@@ -15,8 +16,10 @@ class Requests:
     """A request is waiting, then running until its step has been traced, and then answered with the report."""
 
     def __init__(self, archive: Archive, rank: int) -> None:
-        self._archive, self._rank = archive, rank
-        self.is_waiting = self.is_running = False
+        self._archive = archive
+        self._rank = rank
+        self.is_waiting = False
+        self.is_running = False
         self.count = 0  # the same on every rank
         self._unanswered: list[TraceRequest] = []
         self._answering = threading.Lock()
@@ -32,11 +35,13 @@ class Requests:
         self._stopped.set()
 
     def begin(self) -> None:
-        self.is_waiting, self.is_running = False, True
+        self.is_waiting = False
+        self.is_running = True
 
     def take(self, *, is_last: bool) -> list[TraceRequest]:
-        """A report is about to be made. Returns the requests that it answers."""
-        was_running, self.is_running = self.is_running, False
+        """Returns the requests that are answered by the report that is about to be made."""
+        was_running = self.is_running
+        self.is_running = False
         if is_last or (was_running and not self.is_waiting):
             return list(self._unanswered)
         return []
@@ -49,23 +54,37 @@ class Requests:
                     request.answer(DONE)
 
     def poll(self) -> None:
-        exchange = self._archive.exchange
         if self._rank:
-            if exchange and (count := exchange.requests()) > self.count:
-                self.count, self.is_waiting = count, True
+            self._ask_rank_0()
         elif folder := self._archive.folder:
-            with self._answering:
-                if new := requests.take_new(folder):
-                    self._unanswered += new
-                    self.count, self.is_waiting = self.count + 1, True
-                    if exchange:
-                        exchange.post_requests(self.count)
-                for request in self._unanswered:
-                    request.answer(str(time.time()))
+            self._look_in(folder)
+
+    def _ask_rank_0(self) -> None:
+        exchange = self._archive.exchange
+        if not exchange:
+            return
+        count = exchange.requests()
+        if count > self.count:
+            self.count = count
+            self.is_waiting = True
+
+    def _look_in(self, folder: FsPath) -> None:
+        with self._answering:
+            if new := requests.take_new(folder):
+                self._unanswered += new
+                self.count += 1
+                self.is_waiting = True
+                if self._archive.exchange:
+                    self._archive.exchange.post_requests(self.count)
+            for request in self._unanswered:
+                request.answer(str(time.time()))
 
 
 def _listen(owner: weakref.ref[Requests], stopped: threading.Event) -> None:
-    while not stopped.wait(requests.POLL_SECONDS) and (listener := owner()):
+    while not stopped.wait(requests.POLL_SECONDS):
+        listener = owner()
+        if not listener:
+            return
         with contextlib.suppress(Exception):  # the storage may be back next time, and the archive reports its faults
             listener.poll()
-        del listener
+        del listener  # this thread must not keep it alive while it waits
