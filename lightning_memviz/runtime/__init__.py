@@ -1,1 +1,1 @@
-"""The recorder that the front ends drive, and its schedules: what is measured when."""
+"""This package holds the recorder that the front ends drive, and the schedules that say what is measured when."""

@@ -1,4 +1,4 @@
-"""Follows the batches of a run and the time between epochs, and traces those that may hold the peak."""
+"""This module follows the batches of a run and the time between epochs, and traces those that may hold the peak."""
 
 import contextlib
 import time
@@ -25,14 +25,14 @@ from lightning_memviz.runtime.traces import Traces
 from lightning_memviz.runtime.warmup import Warmup
 
 _LARGER_BATCHES = "larger batches"
-_CLEARLY_MORE = 1.05
-_MAX_SHAPES = 10_000
+_CLEARLY_MORE = 1.05  # a batch that allocates about as much as a traced one is taken to have the same peak
+_MAX_SHAPES = 10_000  # so that our own memory levels off
 _COST_OF_A_TRACE = 2  # times our work at its two ends, since the batch itself is slower too
 
 
 @dataclass(slots=True)
 class _OpenBatch:
-    """A batch, or the hooks at the end of an epoch."""
+    """This is what is running: a batch, or the hooks at the end of an epoch."""
 
     stage: str
     batch_idx: int | None = None
@@ -46,7 +46,9 @@ class _OpenBatch:
 
 class Batches:
     def __init__(self, capture: Capture, schedule: Schedule, guard: Guard, traces: Traces) -> None:
-        self._capture, self._guard, self._traces = capture, guard, traces
+        self._capture = capture
+        self._guard = guard
+        self._traces = traces
         self._schedule = schedule
         self.tracer: Tracer | None = None
         self._running: _OpenBatch | None = None
@@ -66,9 +68,12 @@ class Batches:
     def start(self, adapter: TrainingAdapter, stage: str, batch: Any, batch_idx: int | None) -> None:
         if self._running:
             self.settle(adapter)
-        shapes, index = BatchShapes.of(batch), self._schedule.step if batch_idx is None else batch_idx
-        decision = self._schedule.decide(stage, index, shapes, adapter)
-        self._running = running = _OpenBatch(stage, index, shapes, decision, id(batch))
+        shapes = BatchShapes.of(batch)
+        if batch_idx is None:
+            batch_idx = self._schedule.step
+        decision = self._schedule.decide(stage, batch_idx, shapes, adapter)
+        running = _OpenBatch(stage, batch_idx, shapes, decision, id(batch))
+        self._running = running
         if len(self.seen_shapes) < _MAX_SHAPES:
             self.seen_shapes.add(hash(shapes.dimensions))
         if decision:
@@ -81,16 +86,19 @@ class Batches:
 
     def end(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None) -> str | None:
         """Returns the batch's stage, or None if no batch was running."""
-        running, tracer, schedule = self._running, self.tracer, self._schedule
+        running = self._running
+        tracer = self.tracer
+        schedule = self._schedule
         if not running or running.is_epoch_end:
             return None
         updated = running.stage == TRAIN and schedule.has_updated(adapter.update_counter())
         trace = None
         if tracer and not schedule.is_off and (updated or running.decision is not Decision.TRACE_IF_LAST):
-            if (
-                batch is not None and id(batch) != running.batch_id
-            ):  # with `dataloader_iter`, the batch is known only now
-                running.batch_idx, running.shapes, running.batch_size = batch_idx, BatchShapes.of(batch), None
+            # With `dataloader_iter`, the batch is known only now.
+            if batch is not None and id(batch) != running.batch_id:
+                running.shapes = BatchShapes.of(batch)
+                running.batch_idx = batch_idx
+                running.batch_size = None
             trace = self._stop_tracer(running, tracer, batch, results)
             schedule.note_traced(running.stage, running.shapes)
         self.drop()
@@ -105,13 +113,13 @@ class Batches:
         return running.stage
 
     def awaits_end_of(self, stage: str, sign: str) -> bool:
-        """Whether the hooks at the end of that stage's epoch are still to be traced."""
+        """Tells whether the hooks at the end of that stage's epoch are still to be traced."""
         is_wanted = not self._counter.shows_the_runs_peak or stage in self._peaked_after
         is_new = (stage, sign) not in self._traced_epoch_ends
         return is_wanted and is_new and stage != SANITY_CHECK and bool(self._capture.traces)
 
     def epoch_ends(self, adapter: TrainingAdapter, stage: str, sign: str) -> None:
-        """Trace the hooks that follow, where no counter shows their peak or the counter has risen there before.
+        """Traces the hooks that follow, where no counter shows their peak or the counter has risen there before.
 
         Args:
             sign: What told of the end. The last batch is the earliest sign, but it cannot always be known.
@@ -125,22 +133,24 @@ class Batches:
                 self._start_tracer(adapter, self._running, None)
 
     def settle(self, adapter: TrainingAdapter) -> None:
-        """Something new begins, so what was running is over. An epoch's end is kept only if it set a new peak."""
-        running, tracer = self._running, self.tracer
+        """Ends what was running, because something new begins. An epoch's end is kept only if it set a new peak."""
+        running = self._running
+        tracer = self.tracer
         if running and running.is_epoch_end and tracer:
             trace = self._stop_tracer(running, tracer, None, None)
             self._traces.keep_if_highest(trace, tracer)
         self.drop()
-        stage, step = self._last_stage, self._schedule.step
-        when = f"between batches, after {stage} and before step {step}" if stage else "before the first batch"
-        peak = self._counter.read(adapter.device, lambda: when)
+        stage = self._last_stage
+        peak = self._counter.read(adapter.device, self._describe_the_pause)
         if peak and stage and self._traces.is_far_below(peak):
             self._peaked_after.add(stage)
 
     def end_in_failure(self, adapter: TrainingAdapter, variables: list[Any]) -> FailedBatch | None:
-        running, tracer, trace = self._running, self.tracer, None
+        running = self._running
         if not running:
             return None
+        tracer = self.tracer
+        trace = None
         if tracer:
             trace = self._stop_tracer(running, tracer, None, variables, complete=False)
             self._traces.keep(trace, tracer)
@@ -151,10 +161,11 @@ class Batches:
     def drop(self) -> None:
         if self.tracer:
             self.tracer.release()
-        self.tracer = self._running = None
+        self.tracer = None
+        self._running = None
 
     def note_larger_untraced(self) -> None:
-        """It matters only where no counter shows their peak."""
+        """Notes a gap for the larger batches that were not traced, where no counter shows their peak."""
         capture = self._capture
         capture.withdraw_gaps(GapKind.HIDDEN_PEAK, GapKind.LARGER_BATCHES)
         if self._counter.shows_the_runs_peak:
@@ -176,24 +187,30 @@ class Batches:
         self._note_volume(running, is_traced=trace is not None)
 
     def _note_volume(self, running: _OpenBatch, *, is_traced: bool) -> None:
-        """A higher peak from before the run hides ours. The sum of a batch's allocations still shows a large one."""
+        """Notes the sum of a batch's allocations.
+
+        A higher peak from before the run hides ours, but that sum still shows a large batch.
+        """
         volume = self._counter.allocated_since_last
-        most, _ = self._busiest_untraced or (self._most_traced_volume, "")
+        most = self._most_traced_volume
+        if self._busiest_untraced:
+            most, _ = self._busiest_untraced
         if is_traced:
             self._most_traced_volume = max(self._most_traced_volume, volume)
             if volume * _CLEARLY_MORE >= most:
                 self._busiest_untraced = None
         elif not self._counter.shows_the_runs_peak and most and volume > _CLEARLY_MORE * most + MIB:
-            self._busiest_untraced = volume, self._describe(running, None)
+            self._busiest_untraced = (volume, self._describe(running, None))
             self._schedule.expect_repeat(running.stage, running.batch_idx, running.shapes)
 
     def _start_tracer(self, adapter: TrainingAdapter, running: _OpenBatch, batch: Any) -> None:
         running.progress = adapter.progress()
         if running.batch_idx is not None and batch is not None:
             running.batch_size = adapter.batch_size(running.batch_idx)
+        first_phase = IN_OTHER if running.is_epoch_end else IN_FORWARD
         with self._our_work(running):
             self.tracer = Tracer(TensorScanner(adapter), self._traces.unsupported, self._guard.protect)
-            self.tracer.start(batch, IN_OTHER if running.is_epoch_end else IN_FORWARD)
+            self.tracer.start(batch, first_phase)
 
     def _stop_tracer(
         self, running: _OpenBatch, tracer: Tracer, batch: Any, results: Any, *, complete: bool = True
@@ -223,8 +240,18 @@ class Batches:
         )
 
     def _describe(self, running: _OpenBatch, trace: Trace | None) -> str:
-        """The counter's peak is shown only if no trace has it. So after a traced batch, it came before that batch."""
+        """Says when the counter's peak came.
+
+        That peak is shown only if no trace has it. So after a traced batch, it came before that batch.
+        """
         where = f"{running.stage} step {self._schedule.step}, batch {running.batch_idx}"
         if trace and any(table.measured for table in trace.tables):
             return f"between batches, before {where}"
-        return f"in or just before {where}" + (f" (shapes {running.shapes})" if running.shapes.shapes else "")
+        if running.shapes.shapes:
+            return f"in or just before {where} (shapes {running.shapes})"
+        return f"in or just before {where}"
+
+    def _describe_the_pause(self) -> str:
+        if not self._last_stage:
+            return "before the first batch"
+        return f"between batches, after {self._last_stage} and before step {self._schedule.step}"

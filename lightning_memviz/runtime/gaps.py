@@ -1,4 +1,4 @@
-"""Says what a traced batch could not measure."""
+"""This module says what a traced batch could not measure."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,9 @@ from lightning_memviz.model.view import TableView
 
 
 def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[Gap]:
-    """They do not vary from batch to batch, so each is recorded once."""
-    scanner, table = tracer.scanner, batch.table
+    """Yields the batch's gaps. They do not vary from batch to batch, so each is recorded once."""
+    scanner = tracer.scanner
+    table = batch.table
     if tracer.not_recorded:
         yield Gap(GapKind.NO_PEAK, reason=tracer.not_recorded)
     else:
@@ -27,7 +28,7 @@ def gaps(tracer: Tracer, batch: TracedBatch) -> Iterator[Gap]:
             yield Gap(GapKind.SLOW_SCAN)
         view = TableView(table)
         left_behind = view.by_category(view.event_count - 1)[OTHER]
-        if left_behind > max(MIB, batch.held // 100):
+        if left_behind > max(MIB, batch.held // 100):  # less would hardly change the later batches' totals
             yield Gap(GapKind.NO_OWNER, NO_OWNER)
 
 

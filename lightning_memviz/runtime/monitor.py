@@ -1,4 +1,4 @@
-"""Samples the counters between batches, for the history of the whole run."""
+"""The monitor samples the counters between batches, for the history of the whole run."""
 
 import time
 
@@ -15,7 +15,8 @@ class Monitor:
         self._host = counters.HostCounters()
 
     def sample(self, device: torch.device, stage: str, step: int, batches: int) -> None:
-        on_device, workers = counters.read_device(device), self._host.workers()
+        on_device = counters.read_device(device)
+        workers = self._host.workers()
         sample = Sample(
             stage=stage,
             step=step,

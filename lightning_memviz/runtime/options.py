@@ -1,4 +1,4 @@
-"""The front ends' arguments, checked at construction."""
+"""The options are the front ends' arguments, which are checked at construction."""
 
 import numbers
 import os
@@ -9,7 +9,13 @@ from typing import Any
 from lightning_memviz.model.labels import SANITY_CHECK
 
 DEFAULT_LOG_EVERY_N_STEPS = 50
-_STAGES = {"fit": ("train", "validate"), **{name: (name,) for name in ("train", "validate", "test", "predict")}}
+_STAGES = {
+    "fit": ("train", "validate"),
+    "train": ("train",),
+    "validate": ("validate",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
 
 
 @dataclass(frozen=True)
@@ -36,18 +42,24 @@ class Options:
             object.__setattr__(self, "stages", _checked_stages(self.stages))
 
     def measures(self, stage: str) -> bool:
-        """For a batch's stage, or for the name of a Trainer's method."""
+        """Tells whether to measure a batch's stage, or the Trainer's method of that name."""
         if self.stages is None:
             return True
-        wanted = {each for name in self.stages for each in _STAGES[name]}
-        return not wanted.isdisjoint(_STAGES["validate" if stage == SANITY_CHECK else stage])
+        if stage == SANITY_CHECK:
+            stage = "validate"
+        wanted: set[str] = set()
+        for name in self.stages:
+            wanted.update(_STAGES[name])
+        return not wanted.isdisjoint(_STAGES[stage])
 
     @property
     def folder(self) -> str | None:
-        return None if self.dirpath is None else os.fspath(self.dirpath)
+        if self.dirpath is None:
+            return None
+        return os.fspath(self.dirpath)
 
     def as_dict(self) -> dict[str, Any]:
-        """With built-in types alone."""
+        """Returns the options with built-in types alone."""
         counts = {name: int(value) for name, value in vars(self).items() if "steps" in name and value is not None}
         return {**vars(self), **counts, "dirpath": self.folder}
 

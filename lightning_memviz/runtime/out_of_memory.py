@@ -1,4 +1,4 @@
-"""Chooses when to examine a failed allocation, and which failure has ended the run."""
+"""This module chooses when to examine a failed allocation, and which failure has ended the run."""
 
 import functools
 import threading
@@ -18,14 +18,15 @@ _MAX_SCANS = 16  # in one batch. cuDNN can fail and recover many times, and late
 
 
 class OutOfMemoryObserver:
-    """Until ``close``, it keeps the state of the last CUDA allocation that failed, taken at the failure itself.
+    """Until ``close``, the observer keeps the state of the last CUDA allocation that failed, taken at the failure.
 
     Args:
         attempt: Keeps an error of ours from reaching the allocator.
     """
 
     def __init__(self, adapter: TrainingAdapter, attempt: Callable[[str], AbstractContextManager[None]]) -> None:
-        self._adapter, self._attempt = adapter, attempt
+        self._adapter = adapter
+        self._attempt = attempt
         self._thread = threading.get_ident()
         self._observed: FailureState | None = None
         self.failures = 0
@@ -34,7 +35,7 @@ class OutOfMemoryObserver:
         self.follow_device()
 
     def follow_device(self) -> None:
-        """A model may be moved to the GPU after its first call."""
+        """Attaches to the model's device if it has changed. A model may be moved to the GPU after its first call."""
         if self._adapter.device != self._device:
             self._device = self._adapter.device
             if state.has_caching_allocator(str(self._device)):
@@ -48,32 +49,46 @@ class OutOfMemoryObserver:
         return self._observed is not None
 
     def forget(self) -> None:
-        """The run has gone on, so the user or torch caught the error."""
-        self._observed, self.failures = None, 0
+        """Forgets the failures. The run has gone on, so the user or torch caught the error."""
+        self._observed = None
+        self.failures = 0
 
     def fatal(self, exception: BaseException | None) -> FailureState | None:
-        """None if the run did not end for lack of memory. Without the exception, the last failure is the cause."""
+        """Returns the failure that ended the run, or None if the run did not end for lack of memory.
+
+        Without the exception, the last failure is the cause.
+        """
         found = self._observed
         if exception is not None:
-            if not (cause := error.out_of_memory_in(exception)):
-                return None
-            failed = error.read_message(cause, self._adapter.device)
-            is_allocators = isinstance(cause, torch.OutOfMemoryError)
-            if not found or found.allocation.device != failed.device or not is_allocators:
-                found = state.examine(self._adapter, failed, error.stack_of(exception, cause))
-                found = found._replace(is_in_trace=failed.device == HOST or is_allocators)
-            if cause.__context__ and error.out_of_memory_in(cause.__context__):
-                found = found._replace(allocation=replace(found.allocation, is_a_retry=True))
-        return found and state.with_allocators_details(found)
+            found = self._failure_behind(exception)
+        if not found:
+            return None
+        return state.with_allocators_details(found)
 
     def on_failure(self, *details: int) -> None:
         with self._attempt("look at a failed allocation"):
-            earlier, self._observed = self._observed, None
+            earlier = self._observed
+            self._observed = None
             self.failures += 1
             failed = state.allocators_failure(*details)
-            may_reuse = earlier and earlier.allocation.device == failed.device and self.failures > _MAX_SCANS
-            scanned = earlier.scanned if earlier and may_reuse else None
+            scanned = None
+            if earlier and earlier.allocation.device == failed.device and self.failures > _MAX_SCANS:
+                scanned = earlier.scanned
             self._observed = state.examine(self._adapter, failed, error.current_stack(self._thread), scanned)
+
+    def _failure_behind(self, exception: BaseException) -> FailureState | None:
+        found = self._observed
+        cause = error.out_of_memory_in(exception)
+        if not cause:
+            return None
+        failed = error.read_message(cause, self._adapter.device)
+        is_allocators = isinstance(cause, torch.OutOfMemoryError)
+        if not found or found.allocation.device != failed.device or not is_allocators:
+            found = state.examine(self._adapter, failed, error.stack_of(exception, cause))
+            found = found._replace(is_in_trace=failed.device == HOST or is_allocators)
+        if cause.__context__ and error.out_of_memory_in(cause.__context__):
+            found = found._replace(allocation=replace(found.allocation, is_a_retry=True))
+        return found
 
 
 _observers: weakref.WeakSet[OutOfMemoryObserver] = weakref.WeakSet()

@@ -1,4 +1,4 @@
-"""Follows the allocator's own peak counter, which also knows of the batches that were not traced."""
+"""This module follows the allocator's own peak counter, which also knows of the batches that were not traced."""
 
 from collections.abc import Callable
 
@@ -24,16 +24,19 @@ class PeakCounter:
         self._last = counters.event_counts(device)
 
     def read(self, device: torch.device, when: Callable[[], str]) -> int | None:
-        """The new peak of the run, if it has risen since the last reading. ``when`` describes that interval."""
-        last, self._last = self._last, counters.event_counts(device)
-        self.allocated_since_last = self._last.allocated_bytes - last.allocated_bytes
-        if self._last.peak_reserved_bytes != last.peak_reserved_bytes:
+        """Returns the run's new peak, if it has risen since the last reading. ``when`` describes that interval."""
+        last = self._last
+        now = counters.event_counts(device)
+        self._last = now
+        self.allocated_since_last = now.allocated_bytes - last.allocated_bytes
+        if now.peak_reserved_bytes != last.peak_reserved_bytes:
             setup = self._capture.setup
-            setup.max_reserved_bytes = max(setup.max_reserved_bytes, self._last.peak_reserved_bytes)
-        if (value := self._last.peak_bytes) == last.peak_bytes:
+            setup.max_reserved_bytes = max(setup.max_reserved_bytes, now.peak_reserved_bytes)
+        peak = now.peak_bytes
+        if peak == last.peak_bytes:
             return None
         self.shows_the_runs_peak = True
-        if self._capture.counter_peak and value <= self._capture.counter_peak.size:
+        if self._capture.counter_peak and peak <= self._capture.counter_peak.size:
             return None
-        self._capture.counter_peak = CounterPeak(value, when())
-        return value
+        self._capture.counter_peak = CounterPeak(peak, when())
+        return peak

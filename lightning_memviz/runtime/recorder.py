@@ -1,4 +1,4 @@
-"""One run on one rank. A front end says what is happening, and the recorder does the rest."""
+"""A recorder measures one run on one rank. A front end says what is happening, and the recorder does the rest."""
 
 import functools
 from collections.abc import Callable
@@ -14,12 +14,13 @@ from lightning_memviz.delivery.publisher import LAST_WAIT_SECONDS, Occasion, Pub
 from lightning_memviz.findings import of_failure, out_of_memory
 from lightning_memviz.guard import Guard, warn
 from lightning_memviz.model.capture import Capture
+from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.findings import Finding
 from lightning_memviz.model.gaps import Gap, GapKind, Reason
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.report import text
-from lightning_memviz.report.sentences import message_of, messages
+from lightning_memviz.report.sentences import Message, message_of, messages
 from lightning_memviz.report.sentences.gaps import about_reason
 from lightning_memviz.runtime.batches import Batches
 from lightning_memviz.runtime.leaks.watcher import LeakWatcher
@@ -36,7 +37,7 @@ _Arguments = ParamSpec("_Arguments")
 def _guarded(
     method: Callable[Concatenate["Recorder", TrainingAdapter, _Arguments], None],
 ) -> Callable[Concatenate["Recorder", _Arguments], None]:
-    """The method runs only between ``start`` and the end, gets the adapter, and lets no error of ours out."""
+    """Makes a method run only between ``start`` and the end, get the adapter, and let no error of ours out."""
 
     @functools.wraps(method)
     def call(self: "Recorder", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
@@ -82,25 +83,27 @@ class Recorder:
 
     @property
     def steps(self) -> int:
-        """The training steps that have ended."""
+        """Returns the count of training steps that have ended."""
         return self._schedule.step
 
     @property
     def folder(self) -> str | None:
         folder = self._archive.folder
-        return str(folder) if folder else None
+        if not folder:
+            return None
+        return str(folder)
 
     def job(self) -> Job:
-        """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
+        """Returns what has been measured so far: of all ranks on rank 0, and of its own on any other."""
         return self._archive.job(self._capture)
 
     def start(self, adapter: TrainingAdapter) -> None:
-        """Every rank must call this."""
+        """Starts to measure. Every rank must call this."""
         self._guard.run(self._start, adapter)
 
     @_guarded
     def find_folder(self, adapter: TrainingAdapter, tell: Callable[[str], None]) -> None:
-        """Wait for the folder, and pass on its name."""
+        """Waits for the folder, and passes on its name."""
         if self.folder:
             with self._guard.attempt("tell the parent process where the files are"):
                 tell(self.folder)
@@ -122,7 +125,7 @@ class Recorder:
         batch_idx: int | None = None,
         call: FrameType | None = None,
     ) -> None:
-        """``call`` is that of the model, if it has just begun."""
+        """Tells that a batch begins. ``call`` is the frame of the model's call, if that has just begun."""
         self._forget_caught_errors()
         if not self._options.measures(stage):
             self._batches.settle(adapter)
@@ -137,14 +140,15 @@ class Recorder:
             self._batches.tracer.calls.adopt(call)
 
     def step_back(self, reason: Reason) -> None:
-        """From now on only the counters are read. Any thread may call this."""
+        """Reads only the counters from now on. Any thread may call this."""
         if not self._schedule.is_off:
-            self._schedule.is_off = self._leaks.is_off = True
+            self._schedule.is_off = True
+            self._leaks.is_off = True
             self._capture.note_gap(Gap(GapKind.ONLY_COUNTERS, step=self.steps, reason=reason))
             warn(f"reads only the counters from now on, because {about_reason(reason)}.")
 
     def trace_first_steps_again(self) -> None:
-        """The steps so far had no optimizer."""
+        """Has the next steps traced as the first, because the steps so far had no optimizer."""
         self._schedule.begin_first_steps()
 
     def change_stage(self, stage: str) -> None:
@@ -153,7 +157,7 @@ class Recorder:
 
     @property
     def has_run_out(self) -> bool:
-        """Whether an allocation on the device has failed since the last batch began or ended."""
+        """Tells whether an allocation on the device has failed since the last batch began or ended."""
         return bool(self._observer and self._observer.has_failure)
 
     @property
@@ -168,12 +172,9 @@ class Recorder:
     @_guarded
     def batch_end(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None = None) -> None:
         stage = self._end_batch(adapter, batch, results, batch_idx)
-        if (
-            stage
-            and batch_idx is not None
-            and self._batches.awaits_end_of(stage, _LAST_BATCH)
-            and adapter.has_ended_an_epoch(stage, batch_idx)
-        ):
+        if not stage or batch_idx is None:
+            return
+        if self._batches.awaits_end_of(stage, _LAST_BATCH) and adapter.has_ended_an_epoch(stage, batch_idx):
             self._batches.epoch_ends(adapter, stage, _LAST_BATCH)
 
     @_guarded
@@ -227,12 +228,12 @@ class Recorder:
 
     @_guarded
     def process_exits(self, adapter: TrainingAdapter, exception: BaseException | None) -> None:
-        """The process exits in mid-run, without a call of ``fail``. Save a post-mortem if it ran out of memory."""
+        """Saves a post-mortem if the process ran out of memory, and exits in mid-run without a call of ``fail``."""
         if self._explain_failure(adapter, exception):
             self._archive.files.finish(LAST_WAIT_SECONDS)
 
     def discard(self) -> None:
-        """End a run that has published nothing, and take its files away."""
+        """Ends a run that has published nothing, and takes its files away."""
         self._batches.drop()
         self._stop()
         self._archive.discard()
@@ -247,15 +248,18 @@ class Recorder:
 
     def _end_batch(self, adapter: TrainingAdapter, batch: Any, results: Any, batch_idx: int | None) -> str | None:
         self._forget_caught_errors()
-        schedule, was_traced = self._schedule, self._batches.tracer is not None
+        schedule = self._schedule
+        was_traced = self._batches.tracer is not None
         step = schedule.step
-        if not (stage := self._batches.end(adapter, batch, results, batch_idx)):
+        stage = self._batches.end(adapter, batch, results, batch_idx)
+        if not stage:
             return None
         has_news = self._leaks.after_batch(adapter, stage, batch_idx, (batch, results))
         every = self._options.log_every_n_steps or adapter.log_every_n_steps or DEFAULT_LOG_EVERY_N_STEPS
         step_ended = schedule.step > step
-        logs_scalars = step_ended and not schedule.step % every
-        if is_sampled := logs_scalars or (stage != TRAIN and not schedule.batches[stage] % every):
+        logs_scalars = step_ended and schedule.step % every == 0
+        is_sampled = logs_scalars or (stage != TRAIN and schedule.batches[stage] % every == 0)
+        if is_sampled:
             self._monitor.sample(adapter.device, stage, step, schedule.batches.total())
         if has_news or was_traced or is_sampled:
             schedule.memory_grows = bool(self._capture.growth)
@@ -272,19 +276,28 @@ class Recorder:
         return stage
 
     def _explain_failure(self, adapter: TrainingAdapter, exception: BaseException | None) -> bool:
-        """If the run ran out of memory, print and save the post-mortem."""
-        if not self._observer or not (state := self._observer.fatal(exception)):
+        """Tells whether the run ran out of memory. If so, it saves and prints the post-mortem."""
+        if not self._observer:
+            return False
+        state = self._observer.fatal(exception)
+        if not state:
             return False
         batch = self._batches.end_in_failure(adapter, failed_variables(exception))
-        self._capture.failures.append(failure := out_of_memory.of_live_run(self._capture, state, batch))
+        failure = out_of_memory.of_live_run(self._capture, state, batch)
+        self._capture.failures.append(failure)
         self._archive.save_state(now=True)
-        said, steps = message_of(of_failure(failure)), []
-        with self._guard.attempt("find what would have been enough"):
-            job = Job([replace(self._capture, failures=[failure])], whole=False)
-            said, steps = messages(job)[0], text.next_steps(job)
-        lines = [f"\n{text.post_mortem(said, self._capture.world_size)}", *filter(None, steps)]
+        message, steps = self._post_mortem_with_steps(failure)
+        lines = [f"\n{text.post_mortem(message, self._capture.world_size)}", *filter(None, steps)]
         text.show_on_stderr("\n  ".join(lines))
         return True
+
+    def _post_mortem_with_steps(self, failure: Failure) -> tuple[Message, list[str]]:
+        """Returns the post-mortem and the steps to fit. If the search for those fails, the post-mortem comes alone."""
+        alone = message_of(of_failure(failure))
+        with self._guard.attempt("find what would have been enough"):
+            job = Job([replace(self._capture, failures=[failure])], whole=False)
+            return messages(job)[0], text.next_steps(job)
+        return alone, []
 
     def _forget_caught_errors(self) -> None:
         if self._observer and self._observer.failures:
@@ -297,14 +310,17 @@ class Recorder:
         self._publisher.publish(adapter, occasion, self._traces.worst)
 
     def _warn_of(self, finding: Finding) -> None:
-        rank = f" on rank {finding.rank}" if self._capture.world_size > 1 else ""
-        warn(f"{finding.code}{rank}: {message_of(finding).text}")
+        label = finding.code
+        if self._capture.world_size > 1:
+            label += f" on rank {finding.rank}"
+        warn(f"{label}: {message_of(finding).text}")
 
     def _stop(self) -> None:
-        """Let go of the model. The user may keep the callback long after it."""
+        """Lets go of the model. The user may keep the callback long after it."""
         if self._observer:
             self._observer.close()
-        self._adapter = self._observer = None
+        self._adapter = None
+        self._observer = None
         self._publisher.stop()
 
     def _abandon(self, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""Counts steps, and decides which batches to trace."""
+"""The schedule counts steps, and decides which batches to trace."""
 
 import time
 from collections import Counter
@@ -15,7 +15,8 @@ MAX_BATCHES_A_STEP = 8  # and its last. The batches in between need no more than
 MAX_BATCHES_TO_FIRST_UPDATE = 128  # few jobs accumulate more, so after that no update can be observed
 MAX_SKIPPED_UPDATES = 64  # a GradScaler halves its scale each time, so it needs far fewer
 # Traces that the user did not ask for may take this long, and after that this share of the run.
-EXTRA_SECONDS, EXTRA_SHARE = 3.0, 0.01
+EXTRA_SECONDS = 3.0
+EXTRA_SHARE = 0.01
 _FURTHER = 1.25  # into the run than the last trace, while memory grows. That keeps the count of traces logarithmic.
 _MAX_UNTRACED = 8  # larger batches that are remembered for each stage
 _ACCUMULATING = "train, while accumulating"
@@ -28,7 +29,7 @@ class Decision(Enum):
 
 
 class Outlook(Protocol):
-    """The part of a training adapter that tells what is still to come."""
+    """An outlook is the part of a training adapter that tells what is still to come."""
 
     def is_last_of_step(self) -> bool | None: ...
 
@@ -87,7 +88,10 @@ class Schedule:
         self._extra_seconds += seconds
 
     def expect_repeat(self, stage: str, batch_idx: int | None, shapes: BatchShapes) -> None:
-        """An untraced batch set a new peak. The next with its shapes is traced, and so is the next with its index."""
+        """Notes that an untraced batch set a new peak.
+
+        The next batch with its shapes is traced, and so is the next with its index.
+        """
         self._repeat_shapes = stage, shapes
         self._repeat_index = stage, batch_idx
 
@@ -120,7 +124,8 @@ class Schedule:
 
     def has_updated(self, counter: int | None) -> bool:
         """Compares the adapter's update counter with its last. Where it has none, each batch counts as an update."""
-        before, self._update_counter = self._update_counter, counter
+        before = self._update_counter
+        self._update_counter = counter
         return counter is None or counter != before
 
     def finish_batch(self, stage: str, *, updated: bool, update_was_skipped: bool) -> None:
@@ -128,8 +133,8 @@ class Schedule:
         if stage != TRAIN:
             return
         self._in_step += 1
-        self._ever_updated |= updated
         if updated:
+            self._ever_updated = True
             self.step += 1
         elif not self._ever_updated and self.batches[TRAIN] >= MAX_BATCHES_TO_FIRST_UPDATE:
             self.step += self._in_step  # no update can be observed, so each batch is a step
@@ -156,7 +161,10 @@ class Schedule:
         return asked, "trace_every_n_steps or the command `trace` asks for this step"
 
     def _kind(self, stage: str) -> str:
-        """The later batches of a step run beside the gradients of its first, so they need more for the same shapes."""
+        """Returns the kind of batches that this one is compared with.
+
+        The later batches of a step run beside the gradients of its first, so they need more for the same shapes.
+        """
         if stage == TRAIN and self._in_step:
             return _ACCUMULATING
         return stage
@@ -187,7 +195,10 @@ class Schedule:
         return self._extra_seconds < EXTRA_SECONDS + EXTRA_SHARE * (time.monotonic() - self._started)
 
     def _is_late_enough(self, stage: str, batch_idx: int, outlook: Outlook) -> bool:
-        """The run's last batch is always traced. Earlier ones are while there is time for it."""
+        """Tells whether the run has gone far enough for another trace, while memory grows.
+
+        The run's last batch is always traced. Earlier ones are traced while there is time for it.
+        """
         if stage not in self._traced:
             return False
         ends_an_epoch = outlook.batches_left(batch_idx) == 0
@@ -218,6 +229,10 @@ class Schedule:
         if traced.is_exceeded_by(shapes, FAR_LARGER) or outlook.batches_left(batch_idx) in (0, 1):
             return True
         debug.log("trace", f"a larger batch of {shapes} is not traced, because traces have taken too much time")
-        others = [earlier for earlier in self._untraced.get(kind, ()) if not earlier.fits_in(shapes)]
-        self._untraced[kind] = sorted([*others, shapes], key=lambda each: each.elements)[-_MAX_UNTRACED:]
+        self._note_untraced(kind, shapes)
         return False
+
+    def _note_untraced(self, kind: str, shapes: BatchShapes) -> None:
+        others = [earlier for earlier in self._untraced.get(kind, ()) if not earlier.fits_in(shapes)]
+        smallest_first = sorted([*others, shapes], key=lambda each: each.elements)
+        self._untraced[kind] = smallest_first[-_MAX_UNTRACED:]

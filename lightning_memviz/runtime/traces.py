@@ -1,4 +1,4 @@
-"""Replays what a tracer recorded, and keeps the result in the capture."""
+"""This module replays what a tracer recorded, and keeps the result in the capture."""
 
 import weakref
 from typing import Any
@@ -18,12 +18,13 @@ from lightning_memviz.report.sentences.gaps import about_reason
 from lightning_memviz.runtime.gaps import gaps
 from lightning_memviz.runtime.points import Points
 
-_CLEARLY_HIGHER = 1.01
+_CLEARLY_HIGHER = 1.01  # a peak that is closer to the traced one is not worth another trace
 
 
 class Traces:
     def __init__(self, capture: Capture, archive: Archive) -> None:
-        self._capture, self._archive = capture, archive
+        self._capture = capture
+        self._archive = archive
         self.points = Points(capture)
         self.worst: TracedBatch | None = None
         self.unsupported: Reason | None = None  # why no events can be recorded in this run
@@ -32,16 +33,15 @@ class Traces:
         self._peaks: dict[int, int] = {}  # of the traces that are kept, by index
 
     def is_first_graph_alive(self) -> bool:
-        """Whether something still keeps the autograd graph of the first traced batch that had one."""
+        """Tells whether something still keeps the autograd graph of the first traced batch that had one."""
         return self._first_node is not None and self._first_node() is not None
 
     def make(self, recording: Recording, tracer: Tracer, position: Position) -> Trace:
-        scanner, setup = tracer.scanner, self._capture.setup
+        scanner = tracer.scanner
+        setup = self._capture.setup
         if recorded := recording.devices.get(str(scanner.adapter.device)):
-            setup.expandable_segments, setup.private_pool_bytes = (
-                recorded.expandable_segments,
-                recorded.private_pool_bytes,
-            )
+            setup.expandable_segments = recorded.expandable_segments
+            setup.private_pool_bytes = recorded.private_pool_bytes
         if tracer.neighbour_bytes is not None:
             setup.neighbour_bytes = max(tracer.neighbour_bytes, setup.neighbour_bytes or 0)
         setup.hides_neighbours = setup.neighbour_bytes is None and scanner.adapter.device.type == "cuda"
@@ -49,7 +49,8 @@ class Traces:
         return Trace(self._count, position, tables, scanner.layers.compiled, recording.complete)
 
     def keep(self, trace: Trace, tracer: Tracer) -> None:
-        capture, main = self._capture, self._on_main_device(trace)
+        capture = self._capture
+        main = self._on_main_device(trace)
         self._count += 1
         capture.traces.append(trace)
         self._first_node = self._first_node or tracer.early_node
@@ -72,14 +73,17 @@ class Traces:
         self._archive.save_trace(trace, dropped)
 
     def keep_if_highest(self, trace: Trace, tracer: Tracer) -> None:
-        if (peak := self._on_main_device(trace).peak) and self.is_far_below(peak):
+        peak = self._on_main_device(trace).peak
+        if peak and self.is_far_below(peak):
             self.keep(trace, tracer)
         elif tracer.not_recorded and self.worst and self.worst.peak is not None:
             self._capture.note_gap(Gap(GapKind.NO_PEAK_AFTER_AN_EPOCH, reason=tracer.not_recorded))
 
     def is_far_below(self, peak: int) -> bool:
-        """Whether the traces fall clearly short of that peak. Without a measured trace, there is nothing to compare."""
-        return self.worst is not None and self.worst.peak is not None and peak > _CLEARLY_HIGHER * self.worst.peak
+        """Tells whether the traces fall clearly short of that peak."""
+        if self.worst is None or self.worst.peak is None:  # there is nothing to compare
+            return False
+        return peak > _CLEARLY_HIGHER * self.worst.peak
 
     def _on_main_device(self, trace: Trace) -> TracedBatch:
         main = worst_of(TracedBatch.of(self._capture, trace, table) for table in trace.tables)

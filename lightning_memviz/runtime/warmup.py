@@ -1,4 +1,4 @@
-"""Tells the batches in which cuDNN may try out its algorithms."""
+"""This module tells the batches in which cuDNN may try out its algorithms."""
 
 import torch
 
@@ -6,7 +6,7 @@ from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.model.labels import TRAIN
 
-_MAX_SHAPES = 4096
+_MAX_SHAPES = 4096  # so that our own memory levels off
 
 
 class Warmup:
@@ -16,10 +16,10 @@ class Warmup:
         self._seen: set[tuple[bool, str]] = set()
 
     def is_first(self, adapter: TrainingAdapter, stage: str, shapes: BatchShapes) -> bool:
-        """Call it once for each batch."""
+        """Tells whether this is the first batch of its shapes. Call it once for each batch."""
         if not torch.backends.cudnn.benchmark or adapter.device.type != "cuda":
             return False
-        key = stage == TRAIN, str(shapes)
+        key = (stage == TRAIN, str(shapes))
         is_new = key not in self._seen
         if len(self._seen) < _MAX_SHAPES:
             self._seen.add(key)

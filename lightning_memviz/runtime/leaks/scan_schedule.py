@@ -1,4 +1,4 @@
-"""Chooses when to scan for growth, so that scans take a small share of the run."""
+"""This schedule chooses when to scan for growth, so that scans take a small share of the run."""
 
 import time
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from lightning_memviz.model.units import MIB
 
 SCAN_EVERY = 12  # a scan is considered after this many batches
 EARLY_BATCHES = (12, 24, 48, 72, 96)  # after these batches of each stage, a scan is never put off
-EARLY_EPOCH_EDGES = 12
+EARLY_EPOCH_EDGES = 12  # nor at the first edges of epochs
 TIME_SHARE = 0.001  # of the run, for later scans
-TIME_SHARE_WHILE_GROWING = 0.03
-GROWING_BYTES = 4 * MIB
+TIME_SHARE_WHILE_GROWING = 0.03  # then a scan is likely to find something
+GROWING_BYTES = 4 * MIB  # above the most that was in use at a scan; less is not taken for growth
 GROWTH_CHECK_SECONDS = 0.25  # between two checks of whether memory is growing
 
 
@@ -18,15 +18,19 @@ class ScanSchedule:
     """Each ``seems_to_grow`` is called only when it matters, since it reads counters."""
 
     def __init__(self) -> None:
-        self._epoch_edges = self._most_in_use = 0
-        self._last_scan_time = self._scan_seconds = self._last_check_time = 0.0
+        self._epoch_edges = 0
+        self._most_in_use = 0
+        self._last_scan_time = 0.0
+        self._scan_seconds = 0.0
+        self._last_check_time = 0.0
 
     def is_due_after(self, batches: int, seems_to_grow: Callable[[], bool]) -> bool:
-        """``batches`` counts those of one stage, and is a multiple of ``SCAN_EVERY``."""
+        """Tells whether to scan now. ``batches`` counts those of one stage, and is a multiple of ``SCAN_EVERY``."""
         return batches in EARLY_BATCHES or self._can_afford(seems_to_grow)
 
     def is_due_at_edge(self, seems_to_grow: Callable[[], bool], *, is_new_edge: bool) -> bool:
-        self._epoch_edges += is_new_edge
+        if is_new_edge:
+            self._epoch_edges += 1
         return self._epoch_edges <= EARLY_EPOCH_EDGES or self._can_afford(seems_to_grow)
 
     def is_a_new_high(self, in_use: int) -> bool:
@@ -42,7 +46,9 @@ class ScanSchedule:
         waited = now - self._last_scan_time
         if waited * TIME_SHARE >= self._scan_seconds:
             return True
-        if waited * TIME_SHARE_WHILE_GROWING < self._scan_seconds or now < self._last_check_time + GROWTH_CHECK_SECONDS:
+        if waited * TIME_SHARE_WHILE_GROWING < self._scan_seconds:
+            return False
+        if now < self._last_check_time + GROWTH_CHECK_SECONDS:
             return False
         self._last_check_time = now
         return seems_to_grow()

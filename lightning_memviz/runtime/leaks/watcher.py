@@ -1,4 +1,4 @@
-"""Has samples taken when the schedules say so, has them judged, and keeps the capture's findings up to date."""
+"""The watcher has samples taken when the schedules say so, has them judged, and keeps the findings up to date."""
 
 import contextlib
 import time
@@ -25,10 +25,11 @@ from lightning_memviz.runtime.leaks.scan_schedule import SCAN_EVERY, ScanSchedul
 from lightning_memviz.runtime.leaks.search_schedule import SearchSchedule
 
 AWAITED_BATCHES = 1000  # a verdict waits for the end of an epoch that is no further away
+_GROWTH_FOR_BUFFERS = 1.5  # times that at the last search for buffers. It keeps the count of searches logarithmic.
 
 
 class LeakWatcher:
-    """The one owner of ``Capture.findings``.
+    """The watcher is the one owner of ``Capture.findings``.
 
     Args:
         batches: The run's count of finished batches, by stage.
@@ -44,22 +45,30 @@ class LeakWatcher:
         on_new: Callable[[Finding], None],
         is_first_graph_alive: Callable[[], bool],
     ) -> None:
-        self._capture, self._batches, self._on_new = capture, batches, on_new
-        self._shapes, self.epochs = shapes, 0
+        self._capture = capture
+        self._batches = batches
+        self._shapes = shapes
+        self._on_new = on_new
+        self.epochs = 0
         self.is_off = False  # then nothing is scanned
-        self._sampler, self._evidence = Sampler(), Evidence()
+        self._sampler = Sampler()
+        self._evidence = Evidence()
         self._scan_schedule = ScanSchedule()
         self._search_schedule = SearchSchedule(self._evidence.searches, is_first_graph_alive)
         self._scans = self._evidence.scans.all
         self._reported: set[tuple[str, str]] = set()
         self._epoch_starts: dict[str, GrowthSample] = {}  # by stage, if its running epoch began with a scan
         self._stage_to_trace: str | None = None
-        self._hooks_have_run = self._awaits_a_trace = False
-        self._last_seen_trace, self._growth_at_buffers = -1, 0
+        self._hooks_have_run = False
+        self._awaits_a_trace = False
+        self._last_seen_trace = -1
+        self._growth_at_buffers = 0
 
     def take_stage_to_trace(self) -> str | None:
-        stage, self._stage_to_trace = self._stage_to_trace, None
-        self._awaits_a_trace |= stage is not None
+        stage = self._stage_to_trace
+        self._stage_to_trace = None
+        if stage is not None:
+            self._awaits_a_trace = True
         return stage
 
     def before_batch(self, adapter: TrainingAdapter, stage: str, batch: Any) -> None:
@@ -71,16 +80,18 @@ class LeakWatcher:
             self._epoch_starts.setdefault(_merged(stage), self._scans[-1])
 
     def after_batch(self, adapter: TrainingAdapter, stage: str, batch_idx: int | None, in_flight: Any) -> bool:
-        """``in_flight`` is the batch and the step's results. Tells whether there may be something new to act on."""
+        """Tells whether there may be something new to act on. ``in_flight`` is the batch and the step's results."""
         if self.is_off:
             return False
         count = self._batches[stage]
-        if not count % SCAN_EVERY and self._scan_schedule.is_due_after(count, partial(self._seems_to_grow, adapter)):
+        if count % SCAN_EVERY == 0 and self._scan_schedule.is_due_after(count, partial(self._seems_to_grow, adapter)):
             self._scan(adapter, in_flight)
             self._note_cache(adapter)
-            left = None if batch_idx is None else adapter.batches_left(batch_idx, has_ended=True)
+            left = None
+            if batch_idx is not None:
+                left = adapter.batches_left(batch_idx, has_ended=True)
             self._note_epoch(adapter, _merged(stage), left)
-        elif self._awaits_a_trace or count == 1 == self._batches.total():
+        elif self._awaits_a_trace or (count == 1 and self._batches.total() == 1):
             self._awaits_a_trace = False  # a leftover counts by its share of the first peak
         else:
             return self._stage_to_trace is not None
@@ -88,16 +99,17 @@ class LeakWatcher:
         return True
 
     def at_epoch_end(self, adapter: TrainingAdapter, stage: str) -> None:
-        """Before the user's hooks, which may empty what has piled up."""
+        """Looks at the end of an epoch, before the user's hooks may empty what has piled up."""
         if self._scans and self._scan_at_edge(adapter):
-            self._scans[-1].ends |= {stage} - {SANITY_CHECK}
+            if stage != SANITY_CHECK:
+                self._scans[-1].ends.add(stage)
             self._note_epoch(adapter, _merged(stage), 0)
             self._update(adapter)
             self._hooks_have_run = bool(self._evidence.ended_piles)
         self._epoch_starts.pop(_merged(stage), None)
 
     def at_epoch_edge(self, adapter: TrainingAdapter) -> None:
-        """Before an epoch, or after the hooks at its end."""
+        """Looks before an epoch, or after the hooks at its end."""
         self._note_cache(adapter)
         if self._scans and self._is_stale and self._scan_at_edge(adapter):
             self._update(adapter)
@@ -122,7 +134,7 @@ class LeakWatcher:
         return has_suspect or self._scan_schedule.is_a_new_high(self._sampler.in_use(adapter))
 
     def _scan_at_edge(self, adapter: TrainingAdapter) -> bool:
-        """Whether the last scan is up to date afterwards."""
+        """Scans if that is due, and tells whether the last scan is up to date afterwards."""
         if self._is_stale:
             seems_to_grow = partial(self._seems_to_grow, adapter)
             if not self._scan_schedule.is_due_at_edge(seems_to_grow, is_new_edge=not self._hooks_have_run):
@@ -135,7 +147,8 @@ class LeakWatcher:
         for stage, count in self._batches.items():
             batches[_merged(stage)] += count
         sample, known = self._sampler.scan(adapter, dict(batches), in_flight)
-        sample.epochs, sample.shapes = self.epochs, len(self._shapes)
+        sample.epochs = self.epochs
+        sample.shapes = len(self._shapes)
         self._evidence.scans.add(sample)
         self._note_waiting(adapter, sample)
         if len(self._scans) == 1:
@@ -147,15 +160,19 @@ class LeakWatcher:
 
     def _note_waiting(self, adapter: TrainingAdapter, sample: GrowthSample) -> None:
         setup = self._capture.setup
-        queued, pinned = surroundings.queued_bytes(sample.workers), surroundings.pinned_bytes(adapter.device)
-        if queued + pinned > (setup.waiting.size if setup.waiting else 0):
+        queued = surroundings.queued_bytes(sample.workers)
+        pinned = surroundings.pinned_bytes(adapter.device)
+        most_so_far = setup.waiting or Waiting()
+        if queued + pinned > most_so_far.size:
             setup.waiting = Waiting(queued, pinned, sample.batch_bytes, len(sample.workers), surroundings.host_bytes())
 
     def _note_cache(self, adapter: TrainingAdapter) -> None:
-        """Not at the run's end, when Lightning has emptied it."""
-        setup, device = self._capture.setup, adapter.device
+        """Notes the state of the allocator's cache. Do not call it at the run's end, when Lightning has emptied it."""
+        setup = self._capture.setup
+        device = adapter.device
         found = counters.read_device(device)
-        if device.type != "cuda" or (found.reserved or 0) - (found.max_allocated or 0) < fragmentation.MIN_BYTES:
+        never_used = (found.reserved or 0) - (found.max_allocated or 0)
+        if device.type != "cuda" or never_used < fragmentation.MIN_BYTES:
             setup.cache = None
         elif not setup.cache or found.reserved != setup.cache.reserved_bytes:
             with contextlib.suppress(RuntimeError):  # cudaMallocAsync has no segments
@@ -163,16 +180,20 @@ class LeakWatcher:
 
     def _search_first(self, adapter: TrainingAdapter, sample: GrowthSample, known: list[Storages]) -> None:
         is_notable = partial(leftovers.is_notable_garbage, least=MIN_HELD_BYTES)
-        self._evidence.first_search = found = self._sampler.search(adapter, known, MIN_HELD_BYTES, is_notable)
+        found = self._sampler.search(adapter, known, MIN_HELD_BYTES, is_notable)
+        self._evidence.first_search = found
         self._add_search(found, sample)
 
     def _search_again(self, adapter: TrainingAdapter, sample: GrowthSample, known: list[Storages]) -> None:
-        evidence, schedule, started = self._evidence, self._search_schedule, time.perf_counter()
+        evidence = self._evidence
+        schedule = self._search_schedule
+        started = time.perf_counter()
         found = self._sampler.search(adapter, known, 0, lambda left: schedule.may_search_libraries(started))
         self._add_search(found, sample)
         device = self._capture.setup.device
         garbage = leftovers.garbage_of_batches(found, device, evidence.least_notable(device))
-        evidence.garbage = max(filter(None, [garbage, evidence.garbage]), key=lambda each: each.size, default=None)
+        if garbage and (not evidence.garbage or garbage.size >= evidence.garbage.size):
+            evidence.garbage = garbage
         schedule.note_search(found, sample, started, has_garbage=evidence.garbage is not None)
 
     def _add_search(self, found: HeapSearch, beside: GrowthSample) -> None:
@@ -181,7 +202,8 @@ class LeakWatcher:
         if found.is_complete or found.held:
             held = {holder.path: each for holder, each in found.held.items()}
             sample = GrowthSample(beside.batches, held, alive=found.alive, batch_elements=beside.batch_elements)
-            sample.epochs, sample.shapes = beside.epochs, beside.shapes
+            sample.epochs = beside.epochs
+            sample.shapes = beside.shapes
             sample.ends = beside.ends  # the same set, since an epoch's end is noted later
             self._evidence.searches.add(sample)
 
@@ -199,39 +221,54 @@ class LeakWatcher:
                 evidence.running_piles = []
 
     def _update(self, adapter: TrainingAdapter) -> None:
-        evidence, capture = self._evidence, self._capture
+        evidence = self._evidence
+        capture = self._capture
         self._read_new_traces()
         evidence.in_workers = host_growth.in_workers(self._scans) or evidence.in_workers
         verdict = judge(evidence, capture)
-        if verdict.host_rise and 2 * verdict.host_rise.growth >= 3 * self._growth_at_buffers:
-            evidence.buffers, self._growth_at_buffers = find_buffers(adapter), verdict.host_rise.growth
+        if verdict.host_rise and verdict.host_rise.growth >= _GROWTH_FOR_BUFFERS * self._growth_at_buffers:
+            evidence.buffers = find_buffers(adapter)
+            self._growth_at_buffers = verdict.host_rise.growth
             verdict = judge(evidence, capture)
         if verdict.stage_to_trace:
-            self._stage_to_trace, evidence.may_ask_for_a_trace = verdict.stage_to_trace, False
-        capture.findings, capture.growth = verdict.findings, verdict.growth
+            self._stage_to_trace = verdict.stage_to_trace
+            evidence.may_ask_for_a_trace = False
+        capture.findings = verdict.findings
+        capture.growth = verdict.growth
         for finding in filter(self._is_urgent, verdict.findings):
-            if (key := (finding.code, finding.location)) not in self._reported:
+            key = (finding.code, finding.location)
+            if key not in self._reported:
                 self._reported.add(key)
                 self._on_new(finding)
 
     def _read_new_traces(self) -> None:
-        peaks, schedule = self._evidence.peaks, self._search_schedule
         for trace in self._capture.traces:
-            for view in map(TableView, trace.tables) if trace.index > self._last_seen_trace else ():
-                blocks, device = view.blocks, view.table.device
-                peaks[device] = max(peaks.get(device, 0), int(view.totals.max()))
-                if device == HOST:
-                    survives = (blocks.allocated_at > 0) & (blocks.freed_at == view.event_count)
-                    left = int(blocks.size[survives & (blocks.category == OTHER)].sum())
-                    schedule.left_by_a_batch = max(schedule.left_by_a_batch, left)
-            self._last_seen_trace = max(self._last_seen_trace, trace.index)
+            if trace.index > self._last_seen_trace:
+                for table in trace.tables:
+                    self._read_table(TableView(table))
+                self._last_seen_trace = trace.index
+
+    def _read_table(self, view: TableView) -> None:
+        peaks = self._evidence.peaks
+        device = view.table.device
+        peaks[device] = max(peaks.get(device, 0), int(view.totals.max()))
+        if device == HOST:
+            blocks = view.blocks
+            survives = (blocks.allocated_at > 0) & (blocks.freed_at == view.event_count)
+            left = int(blocks.size[survives & (blocks.category == OTHER)].sum())
+            schedule = self._search_schedule
+            schedule.left_by_a_batch = max(schedule.left_by_a_batch, left)
 
     def _is_urgent(self, finding: Finding) -> bool:
-        """A pile is, if it may not fit."""
+        if finding.code in (*ALARMS, GARBAGE):
+            return True
         capacity = self._capture.setup.capacity_bytes
-        is_huge = capacity is not None and 2 * (finding.bytes or 0) > capacity
-        return finding.code in (*ALARMS, GARBAGE) or (finding.code == PILE_UP and is_huge)
+        if finding.code != PILE_UP or capacity is None:
+            return False
+        return 2 * (finding.bytes or 0) > capacity  # a pile of over half the device may not fit
 
 
 def _merged(stage: str) -> str:
-    return "validate" if stage == SANITY_CHECK else stage
+    if stage == SANITY_CHECK:
+        return "validate"
+    return stage
