@@ -1,10 +1,10 @@
-"""The command line. Exit 0 is success, 1 an exceeded budget or a job that does not fit, and 2 bad input."""
+"""This is the command line. Exit 0 is success, 1 an exceeded budget or a job that does not fit, and 2 bad input."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from lightning_memviz import __version__
 from lightning_memviz.errors import MemvizError
@@ -16,6 +16,7 @@ _RUN = (
 )
 _HOMES = {"plan": "plan", "run": "run", "trace": "trace", "check": "gates"}
 _SIZES = "Sizes: 40GB counts in 1000s; 40GiB, '40 GiB' and 1.5g count in 1024s."
+_Commands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
         # numpy loads only once there is work to do.
-        home = import_module(f"{__name__}.{_HOMES.get(arguments.command, 'commands')}")
+        module_name = _HOMES.get(arguments.command, "commands")
+        home = import_module(f"{__name__}.{module_name}")
         status: int = getattr(home, arguments.command)(arguments)
         return status
     except (MemvizError, OSError) as error:
@@ -47,23 +49,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_run(commands)
+    _add_trace(commands)
+    _add_summary(commands)
+    _add_report(commands)
+    _add_compare(commands)
+    _add_forecast(commands)
+    _add_check(commands)
+    _add_plan(commands)
+    return parser
 
-    def command(name: str, purpose: str, runs: Sequence[str], *examples: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", **_examples(*examples)
-        )
-        for run in runs:
-            sub.add_argument(run, metavar=run.upper(), help=_RUN)
-        if name not in ("run", "trace"):
-            sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
-        return sub
 
-    examples: Sequence[str] = (
+def _add_run(commands: _Commands) -> None:
+    examples = (
         "run train.py --lr 3e-4",
         "run -m project.cli fit",
         "run torchrun --nproc-per-node 8 train.py",
     )
-    sub = command("run", "measure a training script, with no edit to it", [], *examples)
+    sub = _add_command(commands, "run", "measure a training script, with no edit to it", [], *examples)
     sub.usage = "%(prog)s [options] (SCRIPT | -m MODULE | PROGRAM) [ARGS...]"
     sub.add_argument("-o", "--output", metavar="DIR", help="default: memviz, in a Trainer's log folder or else here")
     sub.add_argument("--trace-steps", metavar="N", type=int, default=3, help="trace the first N steps (default: 3)")
@@ -71,34 +74,56 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--quiet", action="store_true", help="do not print the summary")
     _add_script(sub)
 
-    sub = command("trace", "have a running job trace its next step and write its report again", [], "trace memviz")
+
+def _add_trace(commands: _Commands) -> None:
+    sub = _add_command(
+        commands, "trace", "have a running job trace its next step and write its report again", [], "trace memviz"
+    )
     sub.add_argument("run", metavar="DIR", help="the run's folder, or a parent of runs (the newest is taken)")
     sub.add_argument("--no-wait", action="store_true", help="ask, and exit at once")
 
+
+def _add_summary(commands: _Commands) -> None:
     examples = ("summary lightning_logs", "summary lightning_logs --budget 40GiB", "summary trace.json.gz --json")
-    sub = command("summary", "print where the peak is", ["run"], *examples)
+    sub = _add_command(commands, "summary", "print where the peak is", ["run"], *examples)
     sub.add_argument("--all", action="store_true", help="list every run below RUN with its peak")
     sub.add_argument("--budget", metavar="SIZE", help=f"list the changes that bring the peak under it. {_SIZES}")
 
-    sub = command("report", "make the page again", ["run"], "report lightning_logs", "report trace.json -o page.html")
+
+def _add_report(commands: _Commands) -> None:
+    sub = _add_command(
+        commands, "report", "make the page again", ["run"], "report lightning_logs", "report trace.json -o page.html"
+    )
     sub.add_argument("-o", "--output", metavar="FILE", help="default: report.html in the run's folder, or FILE.html")
 
-    sub = command(
-        "compare", "show what changed from one run to another", "ab", "compare runs/full runs/lora -o diff.html"
+
+def _add_compare(commands: _Commands) -> None:
+    sub = _add_command(
+        commands,
+        "compare",
+        "show what changed from one run to another",
+        ["a", "b"],
+        "compare runs/full runs/lora -o diff.html",
     )
     sub.add_argument("-o", "--output", "--html", metavar="FILE", help="also write the comparison as a page")
 
-    sub = command(
+
+def _add_forecast(commands: _Commands) -> None:
+    sub = _add_command(
+        commands,
         "forecast",
         "predict the peak at other batch sizes, from two short runs",
-        "ab",
+        ["a", "b"],
         "forecast runs/batch2 runs/batch4 --budget 40GiB",
         "forecast runs/batch2 runs/batch4 --batch-size 64",
     )
     sub.add_argument("--budget", metavar="SIZE", help=f"find the largest batch that fits. {_SIZES}")
     sub.add_argument("--batch-size", metavar="N", type=int, action="append", help="give the peak at this size")
 
-    sub = command(
+
+def _add_check(commands: _Commands) -> None:
+    sub = _add_command(
+        commands,
         "check",
         "exit 1 if the peak is over a budget",
         ["run"],
@@ -112,7 +137,10 @@ def _parser() -> argparse.ArgumentParser:
         "--tolerance", metavar="AMOUNT", help="growth allowed over the baseline: 2%% or 100MiB (default: 0)"
     )
 
-    sub = command(
+
+def _add_plan(commands: _Commands) -> None:
+    sub = _add_command(
+        commands,
         "plan",
         "tell whether a training script will fit on a GPU, without one",
         [],
@@ -142,7 +170,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("-o", "--output", metavar="DIR", default="memviz-plan", help="default: memviz-plan")
     _add_script(sub)
-    return parser
+
+
+def _add_command(
+    commands: _Commands, name: str, purpose: str, runs: Sequence[str], *examples: str
+) -> argparse.ArgumentParser:
+    description = f"{purpose[0].upper()}{purpose[1:]}."
+    sub = commands.add_parser(name, help=purpose, description=description, **_examples(*examples))
+    for run in runs:
+        sub.add_argument(run, metavar=run.upper(), help=_RUN)
+    if name not in ("run", "trace"):
+        sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    return sub
 
 
 def _add_script(sub: argparse.ArgumentParser) -> None:

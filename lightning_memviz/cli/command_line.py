@@ -1,4 +1,4 @@
-"""Turns the words after `run` into the command that they stand for."""
+"""This module turns the words after `run` into the command that they stand for."""
 
 import ast
 import os
@@ -29,7 +29,10 @@ def command_of(arguments: Namespace) -> list[str]:
 
 
 def _starter_of(word: str) -> list[str]:
-    """What a shell would run is run as it would be. Any other file gets the interpreter that it needs."""
+    """Returns the words that start a program or a script.
+
+    What a shell would run is run as it would be. Any other file gets the interpreter that it needs.
+    """
     # A launcher such as torchrun lies beside this Python, even if its environment was not activated.
     program = shutil.which(word) or shutil.which(word, path=os.path.dirname(sys.executable))
     is_a_local_script = word.endswith(_PYTHON_SUFFIXES) and os.sep not in word and os.path.exists(word)
@@ -50,7 +53,7 @@ def _starter_of(word: str) -> list[str]:
 
 def _first_line(file: str) -> bytes:
     with open(file, "rb") as content:
-        return content.readline(4096)
+        return content.readline(4096)  # a binary file may have no line break
 
 
 def _is_binary(file: str) -> bool:
@@ -66,7 +69,10 @@ def _shebang_of(file: str) -> list[str]:
 
 
 def _is_python_source(file: str) -> bool:
-    """A line such as `./train --fast` is no Python, but `nvidia-smi` is. So it must import something too."""
+    """Tells whether the file parses as Python and imports something.
+
+    Parsing alone is not enough: a line such as `./train --fast` is no Python, but `nvidia-smi` is.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""The commands that read saved runs. ``cli`` parses the arguments and reports the errors."""
+"""These commands read saved runs. ``cli`` parses the arguments and reports the errors."""
 
 from argparse import Namespace
 from typing import Any
@@ -21,29 +21,27 @@ from lightning_memviz.report.sentences.budget import budget as budget_text
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import RANK_ENTRY, REPORT
 
-_LARGEST = 20
+_LARGEST = 20  # layers and tensors in the JSON of `summary`
+_DOUBLINGS = 6  # the batch sizes that `forecast` shows when it is asked for none
 
 
 def summary(arguments: Namespace) -> int:
     if arguments.all:
         return gates.list_runs(arguments)
     job, source = open_run(arguments.run, arguments)
-    findings, worst = messages(job), job.worst
-    measured = worst if worst and worst.peak is not None else None
+    findings = messages(job)
     data: dict[str, Any] = {
         "plan": job.plan is not None,
         "peak_bytes": job.peak_bytes,
-        "peak": worst.as_dict() if worst else None,
-        "categories": dict(zip(CATEGORIES, measured.by_category, strict=True)) if measured else None,
-        **_largest(measured),
+        **_at_the_peak(job.worst),
         "batches": [batch.as_dict() for batch in job.batches],
         "findings": [finding.as_row() for finding in findings],
     }
-    page = source / REPORT
-    lines = text.summary(job, findings, str(page) if page.exists() else None, brief=False)
+    lines = text.summary(job, findings, _existing_page(source), brief=False)
     if arguments.budget is not None:
         way = reach(job, parse_size(arguments.budget))
-        data["budget"], lines = verdicts.budget_as_dict(way), f"{lines}\n\n{budget_text(job, way)}"
+        data["budget"] = verdicts.budget_as_dict(way)
+        lines += f"\n\n{budget_text(job, way)}"
     return print_result(arguments, data, lines)
 
 
@@ -83,14 +81,15 @@ def compare(arguments: Namespace) -> int:
 
 
 def forecast(arguments: Namespace) -> int:
-    budget = None if arguments.budget is None else parse_size(arguments.budget)
+    budget = None
+    if arguments.budget is not None:
+        budget = parse_size(arguments.budget)
     (a, _), (b, _) = _open_pair(arguments)
     predicted = Forecast(a, b)
-    largest = None if budget is None else predicted.largest_batch(budget)
-    sizes = arguments.batch_size or []
-    if largest is not None:
-        sizes += [size for size in (largest, largest + 1) if size]
-    sizes = sorted(set(sizes)) or [max(predicted.batch_sizes) * 2**power for power in range(6)]
+    largest = None
+    if budget is not None:
+        largest = predicted.largest_batch(budget)
+    sizes = _sizes_to_show(predicted, arguments.batch_size or [], largest)
     data = {
         "device": predicted.device,
         "budget_bytes": budget,
@@ -102,39 +101,68 @@ def forecast(arguments: Namespace) -> int:
         "notes": predicted.notes,
     }
     print_result(arguments, data, verdicts.forecast(predicted, sizes, budget, largest))
-    return 1 if largest == 0 else 0
+    if largest == 0:
+        return 1
+    return 0
 
 
-def _largest(batch: TracedBatch | None) -> dict[str, list[dict[str, Any]]]:
+def _sizes_to_show(predicted: Forecast, asked: list[int], largest: int | None) -> list[int]:
+    sizes = set(asked)
+    if largest:
+        sizes.add(largest)
+    if largest is not None:
+        sizes.add(largest + 1)
+    if sizes:
+        return sorted(sizes)
+    return [max(predicted.batch_sizes) * 2**power for power in range(_DOUBLINGS)]
+
+
+def _at_the_peak(batch: TracedBatch | None) -> dict[str, Any]:
+    data: dict[str, Any] = {"peak": None, "categories": None, "largest_layers": [], "largest_tensors": []}
     if not batch:
-        return {"largest_layers": [], "largest_tensors": []}
-    view, event = TableView(batch.table), batch.peak_event
-    layers = largest_layers(view, event, _LARGEST, folded=False)
-    return {
-        "largest_layers": [{"layer": row.name, "bytes": row.size} for row in layers],
-        "largest_tensors": [row._asdict() for row in largest_tensors(held_blocks(view, event), _LARGEST)],
-    }
+        return data
+    data["peak"] = batch.as_dict()
+    if batch.peak is None:
+        return data
+    view = TableView(batch.table)
+    layers = largest_layers(view, batch.peak_event, _LARGEST, folded=False)
+    tensors = largest_tensors(held_blocks(view, batch.peak_event), _LARGEST)
+    data["categories"] = dict(zip(CATEGORIES, batch.by_category, strict=True))
+    data["largest_layers"] = [{"layer": row.name, "bytes": row.size} for row in layers]
+    data["largest_tensors"] = [row._asdict() for row in tensors]
+    return data
+
+
+def _existing_page(run: FsPath) -> str | None:
+    page = run / REPORT
+    if not page.exists():
+        return None
+    return str(page)
 
 
 def _open_pair(arguments: Namespace) -> list[tuple[Job, str]]:
-    """Each with the name of the run that was picked."""
+    """Returns the two jobs, each with the name of the run that was picked."""
     found = []
     for path in (arguments.a, arguments.b):
         job, source = open_run(path, arguments)
         warn_of_damage(job)
-        found.append((job, path if source.path == FsPath.of(path).path else str(source)))
+        name = path
+        if source.path != FsPath.of(path).path:
+            name = str(source)
+        found.append((job, name))
     return found
 
 
 def _write_page(path: str, page: str, name: str, own_run: FsPath | None = None) -> FsPath:
-    """In a folder, the page gets that name."""
+    """Writes the page, and returns its file. If the path is a folder, the page gets that name in it."""
     source = FsPath.of(path)
     if source.is_folder():
         source = source / name
     elif source.exists() and not source.name.lower().endswith((".html", ".htm")):
         raise MemvizError(f"{source}: will not overwrite a file that is not a page")
     is_in_a_run = any(RANK_ENTRY.fullmatch(entry.name) for entry in source.parent.entries())
-    if source.name == REPORT and is_in_a_run and source.parent.path != (own_run and own_run.path):
+    is_in_own_run = own_run is not None and source.parent.path == own_run.path
+    if source.name == REPORT and is_in_a_run and not is_in_own_run:
         raise MemvizError(f"{source}: will not overwrite a run's own report")
     source.write(text.as_bytes(page))
     return source

@@ -1,4 +1,4 @@
-"""The commands that judge or list runs by their peak: `check`, and `summary --all`."""
+"""These commands judge or list runs by their peak: `check`, and `summary --all`."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -28,12 +28,17 @@ def check(arguments: Namespace) -> int:
         raise MemvizError("check needs --max-peak or --baseline")
     if arguments.tolerance is not None and arguments.baseline is None:
         raise MemvizError("--tolerance goes with --baseline")
-    limits, baseline = [] if arguments.max_peak is None else [parse_size(arguments.max_peak)], None
+    limits = []
+    if arguments.max_peak is not None:
+        limits.append(parse_size(arguments.max_peak))
+    baseline = None
     if arguments.baseline is not None:
         baseline, _ = open_run(arguments.baseline, arguments)
         before = _known_peak(baseline, "the baseline")
         limits.append(before + parse_tolerance(arguments.tolerance or "0", before))
-    return _check_all(arguments, min(limits)) if arguments.all else _check_one(arguments, min(limits), baseline)
+    if arguments.all:
+        return _check_all(arguments, min(limits))
+    return _check_one(arguments, min(limits), baseline)
 
 
 def list_runs(arguments: Namespace) -> int:
@@ -47,9 +52,12 @@ def list_runs(arguments: Namespace) -> int:
 def _check_one(arguments: Namespace, limit: int, baseline: Job | None) -> int:
     job, source = open_run(arguments.run, arguments)
     warn_of_damage(job)
-    peak, comparison = _known_peak(job, str(source)), None
-    if baseline and all(each.worst and each.worst.peak is not None for each in (baseline, job)):
+    peak = _known_peak(job, str(source))
+    comparison = None
+    grew = []
+    if baseline and _has_a_traced_peak(baseline) and _has_a_traced_peak(job):
         comparison = Comparison.of(baseline, job)
+        grew = [row.as_dict() for row in comparison.rows if row.delta_bytes > 0]
     ran_out = job.failure is not None  # its peak is only how far it got
     passed = peak <= limit and not ran_out
     data = {
@@ -58,14 +66,20 @@ def _check_one(arguments: Namespace, limit: int, baseline: Job | None) -> int:
         "peak_bytes": peak,
         "limit_bytes": limit,
         "out_of_memory": ran_out,
-        "grew": [row.as_dict() for row in comparison.rows if row.delta_bytes > 0] if comparison else [],
+        "grew": grew,
     }
     print_result(arguments, data, verdicts.check(job, peak, limit, comparison, ran_out=ran_out))
-    return 0 if passed else 1
+    if not passed:
+        return 1
+    return 0
+
+
+def _has_a_traced_peak(job: Job) -> bool:
+    return job.worst is not None and job.worst.peak is not None
 
 
 def _check_all(arguments: Namespace, limit: int) -> int:
-    """A run with no peak to judge does not pass."""
+    """Checks every run. One with no peak to judge does not pass."""
     runs = list(_runs(arguments.run))
     failed = [run for run in runs if run.out_of_memory or (run.peak_bytes or 0) > limit]
     unknown = [run for run in runs if run.error and run not in failed]
@@ -74,11 +88,15 @@ def _check_all(arguments: Namespace, limit: int) -> int:
     lines.append(f"{len(runs) - len(marks)} of {len(runs)} runs are within the limit of {format_size(limit)}.")
     rows: list[dict[str, Any]] = [{**run._asdict(), "ok": run not in marks} for run in runs]
     print_result(arguments, {"ok": not marks, "limit_bytes": limit, "runs": rows}, "\n".join(lines))
-    return 1 if failed else 2 if unknown else 0
+    if failed:
+        return 1
+    if unknown:
+        return 2
+    return 0
 
 
 def _runs(path: str) -> Iterator[_Listed]:
-    """A run that cannot be read hides no other."""
+    """Yields each run below the path. A run that cannot be read hides no other."""
     folders = every_run(path)
     for folder in folders:
         try:
@@ -89,15 +107,25 @@ def _runs(path: str) -> Iterator[_Listed]:
             yield _Listed(str(folder), error=str(error))
         else:
             warn_of_damage(job)
-            problem = None if job.peak_bytes else "it has no measured peak"
+            problem = None
+            if not job.peak_bytes:
+                problem = "it has no measured peak"
             yield _Listed(str(folder), job.peak_bytes, job.failure is not None, job.plan is not None, problem)
 
 
 def _line(run: _Listed, parent: str) -> str:
-    peak = "" if run.peak_bytes is None else format_size(run.peak_bytes)
-    notes = filter(None, ["ran out of memory" * run.out_of_memory, "a plan" * run.plan, run.error])
+    peak = ""
+    if run.peak_bytes is not None:
+        peak = format_size(run.peak_bytes)
     name = run.run.removeprefix(f"{FsPath.of(parent)}/")
-    return printable(f"{peak:>11}  {name}" + "".join(f" ({note})" for note in notes))
+    line = f"{peak:>11}  {name}"
+    if run.out_of_memory:
+        line += " (ran out of memory)"
+    if run.plan:
+        line += " (a plan)"
+    if run.error:
+        line += f" ({run.error})"
+    return printable(line)
 
 
 def _known_peak(job: Job, name: str) -> int:

@@ -1,4 +1,4 @@
-"""Opens the runs that a command is given."""
+"""This module opens the runs that a command is given."""
 
 import sys
 from argparse import Namespace
@@ -15,7 +15,8 @@ from lightning_memviz.store.files import FsPath
 def open_run(path: str, arguments: Namespace) -> tuple[Job, FsPath]:
     job, source = open_job(path)
     if source.path != FsPath.of(path).path:
-        show(f"Reading the newest run, {printable(str(source))}", sys.stderr if arguments.json else sys.stdout)
+        stream = sys.stderr if arguments.json else sys.stdout
+        show(f"Reading the newest run, {printable(str(source))}", stream)
     return job, source
 
 

@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""This module prints the results of the commands."""
 
 import json
 import os
@@ -10,13 +10,17 @@ from lightning_memviz.report import text
 
 
 def show(lines: str, stream: TextIO | None = None) -> None:
-    """A reader that has gone away, as `head` does, must not change the exit status."""
+    """Prints the lines. A reader that has gone away, as `head` does, must not change the exit status."""
     try:
         text.show(lines, stream)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, (stream or sys.stdout).fileno())
 
 
 def print_result(arguments: Namespace, data: dict[str, Any], lines: str) -> int:
-    show(json.dumps(data, indent=2) if arguments.json else lines)
+    if arguments.json:
+        show(json.dumps(data, indent=2))
+    else:
+        show(lines)
     return 0

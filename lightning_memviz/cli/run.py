@@ -1,4 +1,4 @@
-"""The command `run`."""
+"""The command `run` measures a training script, with no edit to it."""
 
 import os
 import signal
@@ -14,7 +14,8 @@ from lightning_memviz.errors import MemvizError
 
 def run(arguments: Namespace) -> int:
     """This process becomes the command, so that the streams, the signals and the exit status are all its own."""
-    command, options = command_of(arguments), _options(arguments)
+    command = command_of(arguments)
+    options = _options(arguments)
     descriptor, notes = tempfile.mkstemp(prefix="lightning-memviz-")
     os.close(descriptor)
     given = settings.Settings(options, os.path.abspath("memviz"), notes, os.getpid())
@@ -35,12 +36,18 @@ def run(arguments: Namespace) -> int:
 
 def _options(arguments: Namespace) -> dict[str, Any]:
     for name, least in {"trace_steps": 0, "trace_every_n_steps": 1}.items():
-        if (value := getattr(arguments, name)) is not None and value < least:
+        value = getattr(arguments, name)
+        if value is not None and value < least:
             raise MemvizError(f"--{name.replace('_', '-')} must be at least {least}, got {value}")
     folder = arguments.output
     if folder and "://" not in folder:
         folder = os.path.abspath(os.path.expanduser(folder))  # the script may change its folder
         if os.path.isfile(folder):
             raise MemvizError(f"{folder}: is a file, and a run needs a folder")
-    counts = {"trace_steps": arguments.trace_steps, "trace_every_n_steps": arguments.trace_every_n_steps}
-    return {"dirpath": folder or None, **counts, "log_every_n_steps": None, "verbose": not arguments.quiet}
+    return {
+        "dirpath": folder or None,
+        "trace_steps": arguments.trace_steps,
+        "trace_every_n_steps": arguments.trace_every_n_steps,
+        "log_every_n_steps": None,
+        "verbose": not arguments.quiet,
+    }

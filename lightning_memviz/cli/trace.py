@@ -1,4 +1,4 @@
-"""The command `trace`."""
+"""The command `trace` has a running job trace its next step."""
 
 import time
 from argparse import Namespace
@@ -6,6 +6,7 @@ from argparse import Namespace
 from lightning_memviz.cli.output import show
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.loading import every_run, open_job
+from lightning_memviz.model.job import TracedBatch
 from lightning_memviz.model.units import format_size
 from lightning_memviz.report import text
 from lightning_memviz.report.sentences import messages
@@ -29,20 +30,33 @@ def trace(arguments: Namespace) -> int:
     finally:
         request.remove()
     job, _ = open_job(str(folder))
-    if own := [each for each in job.batches if not each.rank and each.table.device == each.capture.setup.device]:
-        position, peak = own[-1].trace.position, own[-1].peak
-        figure = "" if peak is None else f", with a peak of {format_size(peak)} on rank 0"
-        show(f"The latest trace is of {position.stage} step {position.step}{figure}. Of the whole run:")
+    own = [each for each in job.batches if each.rank == 0 and each.table.device == each.capture.setup.device]
+    if own:
+        show(f"{_about_the_latest(own[-1])}. Of the whole run:")
     show(text.summary(job, messages(job), str(folder / REPORT)))
     return 0
 
 
+def _about_the_latest(batch: TracedBatch) -> str:
+    position = batch.trace.position
+    sentence = f"The latest trace is of {position.stage} step {position.step}"
+    if batch.peak is not None:
+        sentence += f", with a peak of {format_size(batch.peak)} on rank 0"
+    return sentence
+
+
 def _wait(request: TraceRequest) -> None:
-    last, heard = "", time.monotonic()
-    while (answer := request.read_answer()) != DONE:
-        if answer != last:
-            last, heard = answer, time.monotonic()
-        if time.monotonic() - heard > SILENT_SECONDS:
-            cause = "the job has stopped answering" if last else "no job answers. It may have ended"
-            raise MemvizError(f"{request.run}: {cause}")
+    last_answer = ""
+    heard_at = time.monotonic()
+    while True:
+        answer = request.read_answer()
+        if answer == DONE:
+            return
+        if answer != last_answer:
+            last_answer = answer
+            heard_at = time.monotonic()
+        if time.monotonic() - heard_at > SILENT_SECONDS:
+            if last_answer:
+                raise MemvizError(f"{request.run}: the job has stopped answering")
+            raise MemvizError(f"{request.run}: no job answers. It may have ended")
         time.sleep(0.25)
