@@ -1,4 +1,4 @@
-"""The Lightning front end."""
+"""This callback is the front end for Lightning."""
 
 import multiprocessing.util
 import os
@@ -85,13 +85,17 @@ class MemoryVizCallback(_Callback):
 
     @property
     def dirpath(self) -> str | None:
-        """The folder in use, once the run has started."""
+        """This is the folder in use, once the run has started."""
+        if folder := self._workers_folder():
+            return folder
         recorder = self._recorder or self._recorder_of_a_copy
-        return self._workers_folder() or (recorder and recorder.folder) or self._options.folder
+        if not recorder:
+            return self._options.folder
+        return recorder.folder or self._options.folder
 
     @property
     def profile(self) -> Profile:
-        """What has been measured so far: of all ranks on rank 0, and of its own on any other.
+        """The profile has what has been measured so far: of all ranks on rank 0, and of its own on any other.
 
         If only copies of this callback have run, it is the latest of their runs.
         """
@@ -101,18 +105,20 @@ class MemoryVizCallback(_Callback):
             except MemvizError:  # the workers ended before they saved anything
                 pass
         recorder = self._recorder or self._recorder_of_a_copy
-        return Profile(recorder.job() if recorder else Job([Capture.new(0, 1)]))
+        if not recorder:
+            return Profile(Job([Capture.new(0, 1)]))
+        return Profile(recorder.job())
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only plain values, so that ``torch.load`` needs to be told of no class but this one."""
-        state = {
-            name: value for name, value in vars(self).items() if name not in (*_MODELS_METHODS, "_recorder_of_a_copy")
-        }
-        plain = {"_options": self._options.as_dict(), "_handoff": dict(vars(self._handoff))}
-        return {**state, **plain, "_recorder": None, "_owners": None}
+        """Returns only plain values, so that ``torch.load`` needs to be told of no class but this one."""
+        left_out = (*_MODELS_METHODS, "_recorder_of_a_copy")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        state.update(_options=self._options.as_dict(), _handoff=dict(vars(self._handoff)), _recorder=None, _owners=None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if type(state["_options"]) is dict else old_pickles.callback_state(state)
+        if type(state["_options"]) is not dict:
+            state = old_pickles.callback_state(state)
         vars(self).update(state, _options=Options(**state["_options"]), _handoff=Handoff.restore(state["_handoff"]))
 
     @override
@@ -120,16 +126,18 @@ class MemoryVizCallback(_Callback):
         if not self._options.measures(stage):
             return
         adapter = LightningAdapter(trainer)
-        if next((each for each in adapter.callbacks if isinstance(each, MemoryVizCallback)), self) is not self:
+        ours = [each for each in adapter.callbacks if isinstance(each, MemoryVizCallback)]
+        if ours and ours[0] is not self:
             warn("this Trainer has more than one MemoryVizCallback: only the first measures.")
             return
-        same_owners = [id(owner()) for owner in self._owners or ()] == [id(trainer), id(pl_module)]
+        same_owners = self._has_owners(trainer, pl_module)
         # Testing joins the run of the fit before it. So does a fit after one with no batches, as the Tuner's is.
         if not self._recorder or not same_owners or (stage == "fit" and self._recorder.has_results):
             self._recorder = Recorder(self._options, trainer.global_rank, trainer.world_size)
             self._owners = (weakref.ref(trainer), weakref.ref(pl_module))
             self._handoff.clear()
-            if (original := _originals.get(self._handoff.name, self)) is not self:
+            original = _originals.get(self._handoff.name, self)
+            if original is not self:
                 original._recorder_of_a_copy = self._recorder
         self._recorder.start(adapter)
         if multiprocessing.parent_process():
@@ -239,15 +247,23 @@ class MemoryVizCallback(_Callback):
     # ---- Helpers
 
     def _tell_parent(self, trainer: Trainer) -> None:
-        """In a spawned or forked worker, leave the folder's name where the parent process finds it."""
+        """Leaves the folder's name where the parent process finds it, in a spawned or forked worker."""
         if self._recorder and self._handoff.in_worker and trainer.local_rank == 0:
             self._recorder.find_folder(self._handoff.leave)
 
     def _workers_folder(self) -> str | None:
-        return None if self._handoff.in_worker else self._handoff.pick_up()
+        if self._handoff.in_worker:
+            return None
+        return self._handoff.pick_up()
+
+    def _has_owners(self, trainer: Trainer, pl_module: LightningModule) -> bool:
+        if not self._owners:
+            return False
+        last_trainer, last_module = self._owners
+        return last_trainer() is trainer and last_module() is pl_module
 
     def _let_go_of_model(self) -> None:
-        """Users keep the callback for its profile."""
+        """Drops the model's methods, since users keep the callback for its profile."""
         for name in _MODELS_METHODS:
             vars(self).pop(name, None)
 
@@ -260,4 +276,7 @@ def _change_phase(recorder: Recorder, phase: int) -> None:
 def _at_workers_exit(recorder: Recorder) -> None:
     """Lightning tells a spawned or forked worker of no exception. If its run has not ended by now, it has failed."""
     exiting = sys.exc_info()[1]  # SystemExit, with the worker's error as its context; None from Python 3.12.4 on
-    recorder.process_exits(exiting and exiting.__context__)
+    if exiting:
+        recorder.process_exits(exiting.__context__)
+    else:
+        recorder.process_exits(None)

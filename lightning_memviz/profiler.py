@@ -1,4 +1,4 @@
-"""The front end for plain PyTorch and Fabric loops."""
+"""This profiler is the front end for plain PyTorch and Fabric loops."""
 
 import contextlib
 import os
@@ -64,25 +64,31 @@ class MemoryProfiler:
         verbose: bool = True,
     ) -> None:
         self._options = Options(dirpath, trace_steps, trace_every_n_steps, log_every_n_steps, verbose)
-        self._model, self._optimizers = _as_module(model), _as_optimizers(optimizer)
+        self._model = _as_module(model)
+        self._optimizers = _as_optimizers(optimizer)
         self._recorder: Recorder | None = None
         self._is_open = False
 
     @property
     def dirpath(self) -> str | None:
-        """The folder in use, once the ``with`` block has begun."""
-        return (self._recorder and self._recorder.folder) or self._options.folder
+        """This is the folder in use, once the ``with`` block has begun."""
+        if not self._recorder:
+            return self._options.folder
+        return self._recorder.folder or self._options.folder
 
     @property
     def profile(self) -> Profile:
-        """What has been measured so far: of all ranks on rank 0, and of its own on any other."""
-        return Profile(self._recorder.job() if self._recorder else Job([Capture.new(0, 1)]))
+        """The profile has what has been measured so far: of all ranks on rank 0, and of its own on any other."""
+        if not self._recorder:
+            return Profile(Job([Capture.new(0, 1)]))
+        return Profile(self._recorder.job())
 
     def __enter__(self) -> Self:
         if self._is_open:
             raise RuntimeError("this MemoryProfiler is in use already")
         self._adapter = _Loop(self._model, self._optimizers)
-        self._recorder, self._is_open = Recorder(self._options, *rank_and_world_size()), True
+        self._recorder = Recorder(self._options, *rank_and_world_size())
+        self._is_open = True
         with self._in_callers_scope() as recorder:
             if Attachment.current:
                 Attachment.current.leave_to_the_script()
@@ -92,14 +98,14 @@ class MemoryProfiler:
         return self
 
     def step(self) -> None:
-        """End a step: call it after each optimizer update."""
+        """Ends a step. Call it after each optimizer update."""
         with self._in_callers_scope() as recorder:
             recorder.batch_end(None, None)
             recorder.batch_start(TRAIN, None)
             self._calls.is_quiet = False
 
     def point(self, label: str = "") -> None:
-        """Write what is held at this moment to ``memory.log``, under that label."""
+        """Writes what is held at this moment to ``memory.log``, under that label."""
         with self._in_callers_scope() as recorder:
             recorder.point(str(label))
 
@@ -117,13 +123,14 @@ class MemoryProfiler:
             self._calls.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Its arguments, and no other class of ours."""
+        """Returns the profiler's arguments, and no other class of ours."""
         state = {name: value for name, value in vars(self).items() if name not in ("_adapter", "_calls")}
         return {**state, "_options": self._options.as_dict(), "_recorder": None, "_is_open": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It does not look at the model, which may hold this profiler and then is not whole yet."""
-        state = state if "_model" in state else old_pickles.profiler_state(state)
+        """Restores the state with no look at the model, which may hold this profiler and then is not whole yet."""
+        if "_model" not in state:
+            state = old_pickles.profiler_state(state)
         vars(self).update(state, _options=Options(**state["_options"]))
 
     def _on_call(self, module: nn.Module, call: FrameType) -> None:
@@ -138,7 +145,7 @@ class MemoryProfiler:
 
     @contextlib.contextmanager
     def _in_callers_scope(self) -> Iterator[Recorder]:
-        """Meanwhile, a tensor scan sees the variables of the code that called the public method."""
+        """Lets a tensor scan see the variables of the code that called the public method, within the block."""
         if not self._recorder or not self._is_open:
             raise RuntimeError("use MemoryProfiler in a `with` block")
         self._adapter.frame = sys._getframe(3)  # past this generator, contextlib and the public method
@@ -149,27 +156,30 @@ class MemoryProfiler:
 
 
 class _Loop(TrainingAdapter):
-    """The user's loop. Its variables are where its tensors are kept."""
+    """This adapter presents the user's loop, whose variables are where its tensors are kept."""
 
     inputs_from_calls = True
     frame: FrameType | None = None
 
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
-        self.thread, layers = threading.get_ident(), Layers(model)
-        self._name = class_name([module for name, module in layers.modules if not name][-1])
+        self._model = model
+        self._optimizers = optimizers
+        self.thread = threading.get_ident()
+        layers = Layers(model)
+        at_top_level = [module for name, module in layers.modules if not name]
+        self._name = class_name(at_top_level[-1])  # the model itself, inside its wrappers
         self._parts = set(layers.name_of)
         self._device = JobDevice()
         self.model()
 
     def has_moved(self, arguments: Any) -> bool:
-        """Whether this call of the model shows that it computes on another device than was thought."""
+        """Tells whether this call of the model shows that it computes on another device than was thought."""
         before = self.device
         self._device.look_at_call(arguments)
         return self.device != before
 
     def has(self, module: nn.Module) -> bool:
-        """As a part of the model, or in a wrapper around it."""
+        """Tells whether the module is a part of the model, or a wrapper around it."""
         return any(id(each) in self._parts for each in nn.Module.modules(module))
 
     @property
@@ -193,7 +203,9 @@ class _Loop(TrainingAdapter):
 
     @override
     def roots(self) -> list[Root]:
-        found = users_variables(self.frame) if self.frame else ()
+        if not self.frame:
+            return []
+        found = users_variables(self.frame)
         return [Root(name, value, variable=True) for name, value in found if not name.startswith("__")]
 
 
@@ -206,10 +218,15 @@ def _as_module(model: object) -> nn.Module:
 
 
 def _as_optimizers(given: object) -> list[Optimizer]:
-    found = []
-    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
-        optimizer = getattr(each, "optimizer", each)  # Fabric and Accelerate wrap them
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be a torch.optim.Optimizer, several or None, got {type(each).__name__}")
-        found.append(optimizer)
-    return found
+    if given is None:
+        return []
+    if isinstance(given, list | tuple):
+        return [_as_optimizer(each) for each in given]
+    return [_as_optimizer(given)]
+
+
+def _as_optimizer(given: object) -> Optimizer:
+    optimizer = getattr(given, "optimizer", given)  # Fabric and Accelerate wrap them
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, several or None, got {type(given).__name__}")
+    return optimizer

@@ -1,4 +1,4 @@
-"""Finds a script's models among its variables, and presents them as the job. It keeps none of them alive."""
+"""This module finds a script's models among its variables, and presents them as the job. It keeps none alive."""
 
 import sys
 import traceback
@@ -24,7 +24,7 @@ from lightning_memviz.frames import is_installed, is_model_code, package_of, run
 from lightning_memviz.model.labels import HOST
 
 _MAX_ITEMS = 16  # of a list or a dict of models
-_MAX_ATTRIBUTES = 500
+_MAX_ATTRIBUTES = 500  # of an object or a dict, since a variable may hold a huge one
 
 
 class FoundJob(TrainingAdapter):
@@ -77,10 +77,11 @@ class FoundJob(TrainingAdapter):
             self._device.look_at_model(model)
         if models:
             main = next(filter(self.is_trained, models[-_MAX_ITEMS:]), models[0])
-            self._name = class_name([module for name, module in Layers(main).modules if not name][-1])
+            at_top_level = [module for name, module in Layers(main).modules if not name]
+            self._name = class_name(at_top_level[-1])  # the model itself, inside its wrappers
 
     def use(self, device: torch.device) -> None:
-        """For a job that failed before any parameter was on it."""
+        """Sets the device of a job that failed before any parameter was on it."""
         self._device.device = device
 
     def is_trained(self, module: nn.Module) -> bool:
@@ -123,7 +124,11 @@ class FoundJob(TrainingAdapter):
     def roots(self) -> list[Root]:
         frames = self._frames()
         own = [each for each in frames if not is_installed(each.f_code.co_filename)] or frames[:1]
-        found = chain(*(variables(each).items() for each in own), *(list(each.f_globals.items()) for each in own[:1]))
+        found: list[tuple[str, Any]] = []
+        for frame in own:
+            found += variables(frame).items()
+        if own:
+            found += list(own[0].f_globals.items())
         return [Root(name, value, variable=True) for name, value in found if not name.startswith("__")]
 
     @override
@@ -139,7 +144,7 @@ class FoundJob(TrainingAdapter):
         return self._folder
 
     def _frames(self) -> list[FrameType]:
-        """Of the script and its libraries, the innermost first."""
+        """Returns the frames of the script and its libraries, the innermost first."""
         if self.failure:
             frames = [frame for frame, _ in traceback.walk_tb(self.failure.__traceback__)][::-1]
         else:
@@ -152,15 +157,17 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def _parameters(module: nn.Module) -> Iterator[torch.Tensor]:
-    """Without a wrapper's own ``parameters``, which may do anything."""
+    """Returns the parameters without calling a wrapper's own ``parameters``, which may do anything."""
     owned = (own_parameters(part).values() for part in nn.Module.modules(module))
     return (each for each in chain.from_iterable(owned) if each is not None)
 
 
 def _outermost(found: list[tuple[str, nn.Module]]) -> "weakref.WeakValueDictionary[str, nn.Module]":
-    """Returns those that have parameters and are no part of another, each under the first name that it was given."""
+    """Returns the modules that have parameters and are no part of another, each under its first name."""
     layers = {id(module): Layers(module) for _, module in found if "_modules" in vars(module)}
-    inner = {key for own, each in layers.items() for key in each.name_of if key != own}
+    inner: set[int] = set()
+    for own, each in layers.items():
+        inner.update(key for key in each.name_of if key != own)
     first_names: dict[int, tuple[int, str]] = {}  # by id: the position and the name
     for position, (name, module) in enumerate(found):
         first_names.setdefault(id(module), (position, name))
@@ -183,21 +190,36 @@ def _outermost(found: list[tuple[str, nn.Module]]) -> "weakref.WeakValueDictiona
 
 
 def _modules_in(frames: list[FrameType]) -> Iterator[tuple[str, nn.Module]]:
-    """In variables, and one step inside them. The user's own names come first, and the outermost of those."""
-    frames = sorted(frames, key=lambda frame: not is_installed(frame.f_code.co_filename))[::-1]
-    own_globals = (dict(each.f_globals) for each in frames if package_of(each) == "__main__")
-    named = [pair for scope in (*map(variables, frames), *own_globals) for pair in scope.items()]
-    inside = [(f"{key}", each) for name, value in named for key, each in _items(name, value)]
+    """Yields the modules in variables, and one step inside them.
+
+    The user's own names come first, and the outermost of those.
+    """
+    outermost_first = frames[::-1]
+    frames = sorted(outermost_first, key=lambda frame: is_installed(frame.f_code.co_filename))
+    named: list[tuple[str, Any]] = []
+    for frame in frames:
+        named += variables(frame).items()
+    for frame in frames:
+        if package_of(frame) == "__main__":
+            named += dict(frame.f_globals).items()
+    inside = []
+    for name, value in named:
+        inside += _items(name, value)
     for name, value in (*named, *inside):
-        if issubclass(type(value), nn.Module):
-            yield class_name(value) if name in ("self", "_") else name.replace(".", "_"), value
+        if not issubclass(type(value), nn.Module):
+            continue
+        if name in ("self", "_"):
+            yield class_name(value), value
+        else:
+            yield name.replace(".", "_"), value
 
 
-def _items(name: str, value: Any) -> Iterator[tuple[Any, Any]]:
+def _items(name: str, value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
     if kind is list or kind is tuple:
-        return ((f"{name}_{index}", each) for index, each in enumerate(value[:_MAX_ITEMS]))
+        return [(f"{name}_{index}", each) for index, each in enumerate(value[:_MAX_ITEMS])]
     if issubclass(kind, nn.Module | type | type(sys)):
-        return iter(())
-    items = value.items() if kind is dict else attributes_of(value).items()
-    return iter([(key, each) for key, each in islice(items, _MAX_ATTRIBUTES) if type(key) is str])
+        return []
+    if kind is not dict:
+        value = attributes_of(value)
+    return [(key, each) for key, each in islice(value.items(), _MAX_ATTRIBUTES) if type(key) is str]

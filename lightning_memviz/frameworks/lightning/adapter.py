@@ -1,4 +1,4 @@
-"""A Lightning Trainer as the job that is measured."""
+"""This adapter presents a Lightning Trainer as the job that is measured."""
 
 import math
 import os
@@ -30,8 +30,9 @@ class LightningAdapter(TrainingAdapter):
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        root: torch.device = trainer.strategy.root_device
-        self._device = torch.device("cpu") if root.type == "cpu" else root
+        self._device: torch.device = trainer.strategy.root_device
+        if self._device.type == "cpu":
+            self._device = torch.device("cpu")  # without an index
         self.follow_optimizers = not trainer.lightning_module.automatic_optimization
         self.log_every_n_steps = vars(trainer).get("log_every_n_steps")
 
@@ -53,7 +54,9 @@ class LightningAdapter(TrainingAdapter):
     def model(self) -> nn.Module:
         model = self._trainer.strategy.model
         # Another strategy's wrapper would put names of its own into the layers' paths.
-        return self._trainer.lightning_module if model is None or self.has_unknown_strategy() else model
+        if model is None or self.has_unknown_strategy():
+            return self._trainer.lightning_module
+        return model
 
     @override
     def optimizers(self) -> Sequence[Optimizer]:
@@ -68,7 +71,8 @@ class LightningAdapter(TrainingAdapter):
             if root.name in taken:
                 roots[index] = root._replace(name=f"Trainer.callbacks[{index}]")
             taken.add(root.name)
-        if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+        datamodule = getattr(trainer, "datamodule", None)
+        if datamodule is not None:
             roots.append(Root(type(datamodule).__name__, datamodule))
         for name in _LOADERS + _LOOPS:
             roots.append(Root(f"Trainer.{name}", getattr(trainer, name), framework=True, is_loader=name in _LOADERS))
@@ -76,14 +80,19 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def excluded(self) -> list[Any]:
-        counters = (value for loop in self._loops() for name, value in vars(loop).items() if name.endswith("_progress"))
-        return [*self._trainer.loggers, vars(self._trainer)["profiler"], *counters]
+        excluded = [*self._trainer.loggers, vars(self._trainer)["profiler"]]
+        for loop in self._loops():
+            excluded += [value for name, value in vars(loop).items() if name.endswith("_progress")]
+        return excluded
 
     @override
     def reset_each_epoch(self) -> list[Any]:
-        """The metrics that were given to ``self.log``."""
-        collections = (vars(loop).get("_results") or {} for loop in self._loops())
-        return [getattr(result, "value", None) for results in collections for result in results.values()]
+        """Returns the metrics that were given to ``self.log``."""
+        metrics = []
+        for loop in self._loops():
+            results = vars(loop).get("_results") or {}
+            metrics += [getattr(result, "value", None) for result in results.values()]
+        return metrics
 
     @override
     def predictions_path(self) -> str | None:
@@ -91,9 +100,9 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def other_profiler(self) -> str | None:
-        return (
-            "Lightning's PyTorchProfiler" if "PyTorchProfiler" in class_names(vars(self._trainer)["profiler"]) else None
-        )
+        if "PyTorchProfiler" in class_names(vars(self._trainer)["profiler"]):
+            return "Lightning's PyTorchProfiler"
+        return None
 
     @override
     def strategy_name(self) -> str:
@@ -107,8 +116,10 @@ class LightningAdapter(TrainingAdapter):
     def has_unknown_strategy(self) -> bool:
         strategy = self._trainer.strategy
         stock = next(kind for kind in type(strategy).__mro__ if kind.__module__.startswith(_PACKAGES))
-        if stock is type(strategy) or stock.__name__ not in _KNOWN_STRATEGIES:
-            return stock.__name__ not in _KNOWN_STRATEGIES
+        if stock.__name__ not in _KNOWN_STRATEGIES:
+            return True
+        if stock is type(strategy):
+            return False
         # A subclass counts as known while it wraps the model as its parent does.
         if stock.__name__ == strategies.DDP.lightning_name and self._trainer.state.fn == "fit":
             return not isinstance(strategy.model, nn.parallel.DistributedDataParallel)
@@ -124,19 +135,13 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def default_folder(self) -> str:
-        """``<trainer.log_dir>/memviz``. That property is not used, because reading it is a broadcast."""
-        trainer = self._trainer
-        base = None
-        if trainer.loggers:
-            first = trainer.loggers[0]
-            versioned = {"TensorBoardLogger", "CSVLogger"} & class_names(first)
-            # MLflow would take a folder of ours in its file store for a damaged experiment.
-            base = first.log_dir if versioned else None if "MLFlowLogger" in class_names(first) else first.save_dir
-        return f"{os.fspath(base or trainer.default_root_dir).rstrip('/')}/memviz"
+        """Returns ``<trainer.log_dir>/memviz``. That property is not used, because reading it is a broadcast."""
+        base = self._loggers_folder() or self._trainer.default_root_dir
+        return f"{os.fspath(base).rstrip('/')}/memviz"
 
     @override
     def logger_step(self) -> int:
-        """The step that ``self.log`` uses."""
+        """Returns the step that ``self.log`` uses."""
         return int(getattr(self._trainer.fit_loop.epoch_loop, "_batches_that_stepped", self._trainer.global_step))
 
     @override
@@ -145,24 +150,41 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def is_last_of_step(self) -> bool | None:
-        return None if self.follow_optimizers else not self._trainer.fit_loop._should_accumulate()
+        if self.follow_optimizers:
+            return None
+        return not self._trainer.fit_loop._should_accumulate()
 
     @override
     def batches_left(self, batch_idx: int, *, has_ended: bool = False) -> int | None:
         trainer = self._trainer
+        count: Any  # a number, or a list with one for each loader
         if trainer.training:
-            is_last_step = 0 <= trainer.max_steps <= trainer.global_step + (not has_ended)
-            counts: Any = batch_idx + 1 if trainer.is_last_batch or is_last_step else trainer.num_training_batches
+            last_step = trainer.global_step
+            if not has_ended:
+                last_step += 1
+            if trainer.is_last_batch or 0 <= trainer.max_steps <= last_step:
+                return 0
+            count = trainer.num_training_batches
         elif trainer.predicting:
-            counts = trainer.num_predict_batches
+            count = trainer.num_predict_batches
+        elif trainer.testing:
+            count = trainer.num_test_batches
         else:
-            counts = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-        count, *of_other_loaders = (counts if isinstance(counts, list) else [counts]) or [math.inf]
-        return None if of_other_loaders or count == math.inf else int(count) - batch_idx - 1
+            count = trainer.num_val_batches
+        if isinstance(count, list):
+            if len(count) != 1:
+                return None
+            count = count[0]
+        if count == math.inf:
+            return None
+        return int(count) - batch_idx - 1
 
     @override
     def has_ended_an_epoch(self, stage: str, batch_idx: int) -> bool:
-        """This is asked after every batch, and the Trainer's own properties are slow."""
+        """Tells whether that batch was its epoch's last.
+
+        This is asked after every batch, and the Trainer's own properties are slow.
+        """
         loop = self._trainer.fit_loop.epoch_loop
         if stage == TRAIN and loop.max_steps < 0 and not loop.batch_progress.is_last_batch:
             return batch_idx + 1 == self._trainer.fit_loop.max_batches
@@ -170,23 +192,28 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def batch_size(self, batch_idx: int) -> int | None:
-        trainer = self._trainer
-        stage = 0 if trainer.training else 2 if trainer.testing else 3 if trainer.predicting else 1
-        sampler = getattr(getattr(trainer, _LOADERS[stage]), "batch_sampler", None)
+        sampler = getattr(self._running_loader(), "batch_sampler", None)
         if type(sampler) is not BatchSampler or not isinstance(sampler.sampler, Sized):
             return None
         left = len(sampler.sampler) - batch_idx * sampler.batch_size
-        return min(sampler.batch_size, left) if left > 0 else None
+        if left <= 0:
+            return None
+        return min(sampler.batch_size, left)
 
     @override
     def has_another_epoch(self, batches_left: int) -> bool:
         trainer = self._trainer
         if trainer.state.fn != "fit":
             return False
-        steps_left = batches_left // trainer.accumulate_grad_batches if trainer.training else 0
+        steps_left = 0
+        if trainer.training:
+            steps_left = batches_left // trainer.accumulate_grad_batches
         validates_again = trainer.validating and not trainer.is_last_batch
-        is_last = 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch + 1 and not validates_again
-        return not is_last and not 0 <= trainer.max_steps <= trainer.global_step + steps_left
+        is_last_epoch = 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch + 1
+        if is_last_epoch and not validates_again:
+            return False
+        runs_out_of_steps = 0 <= trainer.max_steps <= trainer.global_step + steps_left
+        return not runs_out_of_steps
 
     @override
     def forbids_fused_optimizers(self) -> bool:
@@ -194,11 +221,7 @@ class LightningAdapter(TrainingAdapter):
         trainer = self._trainer
         if "MixedPrecision" not in class_names(trainer.precision_plugin):
             return False
-        own_classes = (
-            kind for kind in type(trainer.lightning_module).__mro__ if not kind.__module__.startswith(_PACKAGES)
-        )
-        code = (getattr(member, "__code__", None) for kind in own_classes for member in vars(kind).values())
-        return bool(trainer.gradient_clip_val) or any("clip_gradients" in each.co_names for each in code if each)
+        return bool(trainer.gradient_clip_val) or _calls_clip_gradients(type(trainer.lightning_module))
 
     @override
     def update_counter(self) -> int | None:
@@ -206,7 +229,30 @@ class LightningAdapter(TrainingAdapter):
         counter: int = self._trainer.global_step
         if not self.follow_optimizers:
             return counter
-        return counter + weights_version(self) if self.optimizers() else None
+        if not self.optimizers():
+            return None
+        return counter + weights_version(self)
+
+    def _loggers_folder(self) -> Any:
+        if not self._trainer.loggers:
+            return None
+        first = self._trainer.loggers[0]
+        kinds = class_names(first)
+        if "TensorBoardLogger" in kinds or "CSVLogger" in kinds:  # these have a folder for each version
+            return first.log_dir
+        if "MLFlowLogger" in kinds:  # it would take a folder of ours in its file store for a damaged experiment
+            return None
+        return first.save_dir
+
+    def _running_loader(self) -> Any:
+        trainer = self._trainer
+        if trainer.training:
+            return trainer.train_dataloader
+        if trainer.testing:
+            return trainer.test_dataloaders
+        if trainer.predicting:
+            return trainer.predict_dataloaders
+        return trainer.val_dataloaders
 
     def _loops(self) -> list[Any]:
         epoch = self._trainer.fit_loop.epoch_loop
@@ -216,3 +262,15 @@ class LightningAdapter(TrainingAdapter):
 
 def class_names(instance: object) -> set[str]:
     return {kind.__name__ for kind in type(instance).__mro__}
+
+
+def _calls_clip_gradients(module_class: type) -> bool:
+    """Tells whether a method of the user's own classes names ``clip_gradients``."""
+    for kind in module_class.__mro__:
+        if kind.__module__.startswith(_PACKAGES):
+            continue
+        for member in vars(kind).values():
+            code = getattr(member, "__code__", None)
+            if code and "clip_gradients" in code.co_names:
+                return True
+    return False
