@@ -1,4 +1,4 @@
-"""The cards that a plan knows, and what a process holds on each outside torch's allocator."""
+"""This module lists the cards that a plan knows, and what a process holds on each outside torch's allocator."""
 
 import re
 from dataclasses import dataclass, replace
@@ -35,9 +35,12 @@ class Gpu:
     nccl: Nccl
 
     def allowance(self, communicators: int, *, uses_all_to_all: bool) -> Allowance:
-        parts = [self.context, *[self.nccl.communicator] * communicators, *[self.nccl.all_to_all] * uses_all_to_all]
-        low, high = (int(sum(figures) * GIB) for figures in zip(*parts, strict=True))
-        return Allowance(low, high, "estimate")
+        parts = [self.context]
+        parts += [self.nccl.communicator] * communicators
+        if uses_all_to_all:
+            parts.append(self.nccl.all_to_all)
+        lows, highs = zip(*parts, strict=True)
+        return Allowance(int(sum(lows) * GIB), int(sum(highs) * GIB), "estimate")
 
 
 def _gpu(name: str, real_name: str, capability: int, processors: int, gib: float, context: Range, nccl: Nccl) -> Gpu:
@@ -90,7 +93,10 @@ _ALIASES = {"a100": "a10040gb", "v100": "v10016gb", "h10080gb": "h100"}  # the s
 
 
 def find_gpu(name: str) -> Gpu:
-    """Case, separators and the maker's words do not matter: `NVIDIA A100-SXM4-80GB` is `a100-80gb`."""
+    """Returns the card of that name.
+
+    Case, separators and the maker's words do not matter: `NVIDIA A100-SXM4-80GB` is `a100-80gb`.
+    """
     wanted = _key(name)
     for gpu in GPUS:
         if _key(gpu.name) == _key(_ALIASES.get(wanted, wanted)):
@@ -100,9 +106,11 @@ def find_gpu(name: str) -> Gpu:
 
 
 def gpu_of(card: Card) -> Gpu:
-    """A real run's card, with the other figures of the nearest that we know."""
+    """Returns a real run's card, with the other figures of the nearest that we know."""
     near = min(GPUS, key=lambda gpu: (gpu.card.name != card.name, abs(gpu.card.capability - card.capability)))
-    return replace(near, name=near.name if near.card.name == card.name else card.name, card=card)
+    if near.card.name == card.name:
+        return replace(near, card=card)
+    return replace(near, name=card.name, card=card)
 
 
 def _key(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Builds our C libraries on first use, and gives the environment of a process that preloads them."""
+"""This module builds our C libraries on first use, and gives the environment of a process that preloads them."""
 
 import hashlib
 import os
@@ -30,33 +30,39 @@ class Library:
 
     @staticmethod
     def environment(libraries: Sequence["Library"]) -> dict[str, str]:
-        """They are preloaded by name, because LD_PRELOAD cannot hold a path with a space."""
-        first = {
-            "LD_PRELOAD": [each.name for each in libraries],
-            "LD_LIBRARY_PATH": [str(each.built()) for each in libraries],
+        """Returns the variables that preload the libraries by name, as LD_PRELOAD cannot hold a path with a space."""
+        return {
+            "LD_PRELOAD": _in_front_of("LD_PRELOAD", [each.name for each in libraries]),
+            "LD_LIBRARY_PATH": _in_front_of("LD_LIBRARY_PATH", [str(each.built()) for each in libraries]),
         }
-        return {name: ":".join(filter(None, [*values, os.environ.get(name)])) for name, values in first.items()}
 
     def built(self) -> Path:
-        """Its folder."""
+        """Returns the library's folder, and builds the library if it is not there yet."""
         files = sorted(self.sources.glob("*.[ch]"))
         machine = f"{platform.machine()} {platform.libc_ver()}"  # a cluster's machines share one home folder
-        digest = hashlib.sha256(b"".join([machine.encode(), *(file.read_bytes() for file in files)])).hexdigest()
-        folder = cache_home() / "lightning-memviz" / f"{self.sources.name}-{digest[:16]}"
+        digest = hashlib.sha256(machine.encode())
+        for file in files:
+            digest.update(file.read_bytes())
+        folder = cache_home() / "lightning-memviz" / f"{self.sources.name}-{digest.hexdigest()[:16]}"
         if not (folder / self.name).exists():
-            compiler = _compiler()
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be building it too
-                    self._compile(compiler, [file for file in files if file.suffix == ".c"], Path(draft))
-                    for name in (*self.stands_for, self.name):
-                        Path(draft, name).replace(folder / name)
-            except OSError as error:
-                raise MemvizError(f"cannot build {self.name} ({error}): set XDG_CACHE_HOME") from error
+            self._build([file for file in files if file.suffix == ".c"], folder)
         return folder
 
+    def _build(self, files: list[Path], folder: Path) -> None:
+        compiler = _compiler()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as draft:  # another process may be building it too
+                self._compile(compiler, files, Path(draft))
+                for name in (*self.stands_for, self.name):
+                    Path(draft, name).replace(folder / name)
+        except OSError as error:
+            raise MemvizError(f"cannot build {self.name} ({error}): set XDG_CACHE_HOME") from error
+
     def _compile(self, compiler: list[str], files: list[Path], folder: Path) -> None:
-        soname = (*self.stands_for, self.name)[0]
+        soname = self.name
+        if self.stands_for:
+            soname = self.stands_for[0]
         flags = ["-O2", "-std=gnu11", "-shared", "-fPIC", f"-Wl,-soname,{soname}", *self.flags, "-ldl", "-lpthread"]
         command = [*compiler, *map(str, files), *flags, "-o", str(folder / self.name)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -68,8 +74,17 @@ class Library:
             (folder / name).symlink_to(self.name)
 
 
+def _in_front_of(variable: str, values: list[str]) -> str:
+    """Returns the values, followed by those that the environment variable has now."""
+    if existing := os.environ.get(variable):
+        values = [*values, existing]
+    return ":".join(values)
+
+
 def _compiler() -> list[str]:
-    commands = [shlex.split(os.environ["CC"])] if os.environ.get("CC", "").strip() else [["gcc"], ["cc"], ["clang"]]
+    commands = [["gcc"], ["cc"], ["clang"]]
+    if os.environ.get("CC", "").strip():
+        commands = [shlex.split(os.environ["CC"])]
     for command in commands:
         if shutil.which(command[0]):
             return command

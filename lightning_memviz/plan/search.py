@@ -1,4 +1,4 @@
-"""Finds the largest value that fits, in few trials."""
+"""This module finds the largest value that fits, in few trials."""
 
 import math
 from collections.abc import Callable
@@ -11,21 +11,38 @@ class Trial(NamedTuple):
 
 
 def largest_that_fits(low: int, high: int, attempt: Callable[[int], Trial]) -> int | None:
-    """Memory rises almost in a line, so each guess is where the line through the last two trials meets the capacity.
+    """Returns the largest value from ``low`` to ``high`` that fits, or None if none does.
 
+    Memory rises almost in a line, so each guess is where the line through the last two trials meets the capacity.
     Where such guesses do not narrow the range, it is halved instead.
     """
-    trials = [(low, attempt(low))]
-    if not trials[0][1].fits:
+    last_value = low
+    last_trial = attempt(low)
+    if not last_trial.fits:
         return None
-    fitting, failing, value = low, high + 1, high
+    fitting = low
+    failing = high + 1
+    value = high
     widths: list[int] = []
     while failing - fitting > 1:
-        trials.append((value, trial := attempt(value)))
-        fitting, failing = (value, failing) if trial.fits else (fitting, value)
+        trial = attempt(value)
+        if trial.fits:
+            fitting = value
+        else:
+            failing = value
         widths.append(failing - fitting)
-        (before, earlier), is_slow = trials[-2], len(widths) > 3 and 2 * widths[-1] > widths[-4]
-        slope = (trial.excess - earlier.excess) / (value - before)
-        guess = int(value - trial.excess / slope) if 0 < slope < math.inf and not is_slow else (fitting + failing) // 2
+
+        slope = (trial.excess - last_trial.excess) / (value - last_value)
+        if 0 < slope < math.inf and not _narrows_slowly(widths):
+            guess = int(value - trial.excess / slope)
+        else:
+            guess = (fitting + failing) // 2
+        last_value = value
+        last_trial = trial
         value = min(max(guess, fitting + 1), failing - 1)
     return fitting
+
+
+def _narrows_slowly(widths: list[int]) -> bool:
+    """Tells whether the last three trials together did less than one halving would."""
+    return len(widths) > 3 and 2 * widths[-1] > widths[-4]

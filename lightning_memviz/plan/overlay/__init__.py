@@ -1,4 +1,4 @@
-"""The script's private view of the file system. `overlay.h` says how it works."""
+"""The overlay is the script's private view of the file system. `overlay.h` says how it works."""
 
 import contextlib
 import shutil
@@ -16,7 +16,7 @@ _PARTIAL = stat.S_ISVTX | 0o755  # the mode of a folder that the real one shows 
 
 
 class Overlay:
-    """It lasts for all runs of one command. Its owner removes ``folders`` in the end.
+    """An overlay lasts for all runs of one command. Its owner removes ``folders`` in the end.
 
     Args:
         scratch: A folder of the plan's own, with no link in its path.
@@ -48,26 +48,33 @@ class Overlay:
         return [*self._direct, *self.folders]
 
     def environment(self) -> dict[str, str]:
-        layers = [*((folder, "") for folder in (*self._direct, "/proc")), *self._uppers.items()]
-        lines = [str(self.journal.file), *(str(path).rstrip("/") for layer in layers for path in layer)]
+        """Returns the variable that the library reads: the journal, and then two lines for each real folder."""
+        lines = [str(self.journal.file)]
+        for folder in (*self._direct, Path("/proc")):  # these have no upper folder
+            lines += [str(folder).rstrip("/"), ""]
+        for real, upper in self._uppers.items():
+            lines += [str(real).rstrip("/"), str(upper)]
         return {"MEMVIZ_OVERLAY": "\n".join(lines)}
 
     def changed(self) -> list[str]:
-        """What the script meant to write or delete, but for caches. A folder stands for what is in it."""
+        """Returns what the script meant to write or delete, but for caches. A folder stands for what is in it."""
         opened = map(Path, self.journal.entries(journal.OPENED))
         copies = [path for path in opened if _mtime(self._upper(path)) != _mtime(path)]
         paths = dict.fromkeys([*map(Path, self.journal.entries(journal.CHANGED)), *copies])
-        caches = [*self._uppers][:-1] + downloads.caches() + list(Path.home().glob(".*/"))
-        outermost = (path for path in paths if not any(parent in paths for parent in path.parents))
-        caches = [each for each in caches if not Path.cwd().is_relative_to(each)]
-        wanted = [path for path in outermost if not any(map(path.is_relative_to, caches + self._new))]
-        return [str(path) for path in wanted if not self._is_temporary(path)]
+        ignored = self._caches() + self._new
+        changed = []
+        for path in paths:
+            is_in_a_changed_folder = any(parent in paths for parent in path.parents)
+            is_ignored = any(path.is_relative_to(folder) for folder in ignored)
+            if not (is_in_a_changed_folder or is_ignored or self._is_temporary(path)):
+                changed.append(str(path))
+        return changed
 
     def refused(self) -> list[str]:
         return self.journal.entries(journal.REFUSED_WRITE)
 
     def keep_results(self) -> None:
-        """Real downloads, and the allowed folders that were new."""
+        """Keeps the real downloads, and the allowed folders that were new."""
         downloads.keep(self._uppers, self._scratch)
         for folder in self._new:
             if self._upper(folder).is_dir():
@@ -87,14 +94,24 @@ class Overlay:
         self._make_folders()
 
     def _make_folders(self) -> None:
-        """The folder around the plan's own is among them, so that a listing of it goes through the view."""
+        """Makes the upper folders.
+
+        The folder around the plan's own is among them, so that a listing of it goes through the view.
+        """
         for upper in self._uppers.values():
             upper.mkdir(_PARTIAL, parents=True, exist_ok=True)
         for folder in reversed(self._scratch.parents):
             self._upper(folder).mkdir(_PARTIAL, exist_ok=True)
 
+    def _caches(self) -> list[Path]:
+        """Returns the folders that count as caches. One that holds the working folder does not."""
+        with_own_upper = [real for real in self._uppers if real != Path("/")]
+        hidden_in_home = Path.home().glob(".*/")
+        caches = [*with_own_upper, *downloads.caches(), *hidden_in_home]
+        return [each for each in caches if not Path.cwd().is_relative_to(each)]
+
     def _is_temporary(self, path: Path) -> bool:
-        """Whether the script made it in the folder for temporary files, as compilers and multiprocessing do."""
+        """Tells whether the script made it in the folder for temporary files, as compilers and multiprocessing do."""
         return path.parent in (self._scratch.parent, Path("/tmp")) and path.parent != Path.cwd() and not path.exists()
 
     def _upper(self, path: Path) -> Path:
@@ -103,4 +120,6 @@ class Overlay:
 
 
 def _mtime(file: Path) -> int | None:
-    return file.stat().st_mtime_ns if file.exists() else None
+    if not file.exists():
+        return None
+    return file.stat().st_mtime_ns

@@ -1,4 +1,4 @@
-"""Moves real downloads from the upper layers into the hubs' caches. It adds files, and never replaces one."""
+"""This module moves real downloads from the upper layers into the hubs' caches. It adds files, and replaces none."""
 
 import contextlib
 import hashlib
@@ -30,26 +30,37 @@ def digest(file: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str:
 
 
 def keep(uppers: Mapping[Path, Path], scratch: Path) -> None:
-    """``uppers`` has each upper folder by its real one, the deepest first."""
+    """Keeps the real downloads. ``uppers`` has each upper folder by its real one, the deepest first."""
     for real, upper in uppers.items():
         for name, folders, _ in os.walk(upper):
             if _REPOSITORY.fullmatch(os.path.basename(name)) and "snapshots" in folders:
                 with contextlib.suppress(OSError):  # a cache that is full or read-only must not cost the plan
                     _keep_repository(Path(name), real / Path(name).relative_to(upper), upper)
-    listed = scratch / TORCH_DOWNLOADS
-    for line in listed.read_bytes().splitlines() if listed.exists() else ():
+    _keep_torch_downloads(uppers, scratch / TORCH_DOWNLOADS)
+
+
+def _keep_torch_downloads(uppers: Mapping[Path, Path], listed: Path) -> None:
+    if not listed.exists():
+        return
+    for line in listed.read_bytes().splitlines():
         expected, name = os.fsdecode(line).split(" ", 1)
         real = next(filter(Path(name).is_relative_to, uppers))
+        file = uppers[real] / Path(name).relative_to(real)
         with contextlib.suppress(OSError):
-            if digest(file := uppers[real] / Path(name).relative_to(real)) == expected:
+            if digest(file) == expected:
                 _add(file, Path(name), uppers[real])
 
 
 def _keep_repository(upper: Path, real: Path, layer: Path) -> None:
-    """Hugging Face names each blob after a hash of its content, so what the script made up cannot pass for one."""
+    """Keeps the files of a repository of Hugging Face's whose hashes are right.
+
+    Each blob is named after a hash of its content, so what the script made up cannot pass for one.
+    """
     for link in filter(Path.is_symlink, upper.glob("snapshots/*/**/*")):
-        target, kept = Path(os.readlink(link)), real / link.relative_to(upper)
-        if target.is_absolute() or Path(os.path.normpath(kept.parent / target)).parent != real / "blobs":
+        target = Path(os.readlink(link))
+        kept = real / link.relative_to(upper)
+        leads_to = Path(os.path.normpath(kept.parent / target))
+        if target.is_absolute() or leads_to.parent != real / "blobs":
             continue
         blob = real / "blobs" / target.name
         if not blob.exists() and link.is_file() and _has_the_hash(link, blob.name):
@@ -64,21 +75,23 @@ def _keep_repository(upper: Path, real: Path, layer: Path) -> None:
 
 
 def _has_the_hash(file: Path, expected: str) -> bool:
-    """That of git for a small file, and SHA-256 for a large one."""
-    if len(expected) == 40:
-        return digest(file, "sha1", b"blob %d\0" % file.stat().st_size) == expected
+    """Tells whether the file has that hash, which is git's for a small file and SHA-256 for a large one."""
+    if len(expected) == 40:  # the digits of a SHA-1
+        header = b"blob %d\0" % file.stat().st_size
+        return digest(file, "sha1", header) == expected
     return digest(file) == expected
 
 
 def _add(file: Path, destination: Path, layer: Path) -> None:
-    """It appears at once, since a real job may be reading the cache."""
+    """Adds the file so that it appears at once, since a real job may be reading the cache."""
     if os.path.lexists(destination):
         return
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
+        draft = Path(folder, "draft")
         is_ours = file.resolve().is_relative_to(layer)  # and not a reference to a real file
         if is_ours and file.stat().st_dev == destination.parent.stat().st_dev:
-            os.link(file.resolve(), Path(folder, "draft"))
+            os.link(file.resolve(), draft)
         else:
-            shutil.copy(file, Path(folder, "draft"))
-        Path(folder, "draft").rename(destination)
+            shutil.copy(file, draft)
+        draft.rename(destination)

@@ -1,4 +1,4 @@
-"""Reads what the preloaded library has recorded. Each entry is a letter for its kind, a text, and a zero byte."""
+"""The journal is what the preloaded library has recorded. An entry is a letter for its kind, a text and a zero byte."""
 
 import os
 from dataclasses import dataclass
@@ -6,10 +6,18 @@ from pathlib import Path
 
 from lightning_memviz.model.notes import Note, NoteKind
 
-CHANGED, OPENED, REFUSED_WRITE = b"C", b"O", b"R"  # each with a path. What was opened for writing may be unchanged.
-_CONNECTION, _UPLOAD = b"N", b"U"  # each with three lines: the host, the port and the script's line
-_CONFINED, _NOT_STARTED = b"S", b"P"  # each with a program's path
-_MAX_BLOCKED = 100
+# These entries have a path.
+CHANGED = b"C"
+OPENED = b"O"  # for writing. The file may still be unchanged.
+REFUSED_WRITE = b"R"
+# These have three lines: the host, the port and the script's line.
+_CONNECTION = b"N"
+_UPLOAD = b"U"
+# These have a program's path.
+_CONFINED = b"S"
+_NOT_STARTED = b"P"
+
+_MAX_BLOCKED = 100  # each becomes a note in the capture
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Has the kernel refuse each write that gets around the overlay, such as those of a static program."""
+"""Landlock has the kernel refuse each write that gets around the overlay, such as those of a static program."""
 
 import contextlib
 import ctypes
@@ -7,23 +7,46 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
-_GET_VERSION = _PATH_BENEATH = 1
+# These system calls have the same numbers on every architecture.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+
+_GET_VERSION = 1
+_PATH_BENEATH = 1
 _SET_NO_NEW_PRIVILEGES = 38
-_WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF << 4, 1 << 13, 1 << 14
-GUARDS_MOVES, GUARDS_TRUNCATION = 2, 3  # the versions that added those
+
+# These are the bits of the rights.
+_WRITE_FILE = 1 << 1
+_REMOVE_AND_MAKE = 0x1FF << 4
+_REFER = 1 << 13
+_TRUNCATE = 1 << 14
+
+# These versions added the last two rights.
+GUARDS_MOVES = 2
+GUARDS_TRUNCATION = 3
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 
 
 def _call(*arguments: int | bytes | None) -> int:
-    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
-    if (result := ctypes.CDLL(None, use_errno=True).syscall(*words)) < 0:
-        raise OSError(ctypes.get_errno(), f"Landlock: {os.strerror(ctypes.get_errno())}")
+    result = ctypes.CDLL(None, use_errno=True).syscall(*map(_as_word, arguments))
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"Landlock: {os.strerror(number)}")
     return int(result)
 
 
+def _as_word(argument: int | bytes | None) -> ctypes.c_long | bytes | None:
+    if isinstance(argument, int):
+        return ctypes.c_long(argument)
+    return argument
+
+
 def version() -> int:
-    """It is 0 without Landlock. Moving between folders came with 2, and a guard on truncating with 3."""
+    """Returns Landlock's version, or 0 without it.
+
+    Moving between folders came with 2, and a guard on truncating with 3.
+    """
     try:
         return _call(_CREATE_RULESET, None, 0, _GET_VERSION)
     except OSError:
@@ -33,7 +56,8 @@ def version() -> int:
 @contextlib.contextmanager
 def writing_only_in(folders: Iterable[Path]) -> Iterator[Callable[[], None] | None]:
     """Gives a function for a new process to call. That binds it and all its children."""
-    if not (known := version()):
+    known = version()
+    if not known:
         yield None
         return
     of_files = _WRITE_FILE
@@ -49,8 +73,12 @@ def writing_only_in(folders: Iterable[Path]) -> Iterator[Callable[[], None] | No
         _call(_RESTRICT_SELF, ruleset, 0)
 
     with contextlib.ExitStack() as descriptors:
-        descriptors.callback(os.close, ruleset := _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0))
-        for path, granted in {**dict.fromkeys(devices, of_files), **dict.fromkeys(folders, rights)}.items():
-            descriptors.callback(os.close, opened := os.open(path, os.O_PATH))
+        attributes = struct.pack("=Q", rights)
+        ruleset = _call(_CREATE_RULESET, attributes, len(attributes), 0)
+        descriptors.callback(os.close, ruleset)
+        grants = dict.fromkeys(devices, of_files) | dict.fromkeys(folders, rights)
+        for path, granted in grants.items():
+            opened = os.open(path, os.O_PATH)
+            descriptors.callback(os.close, opened)
             _call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", granted, opened), 0)
         yield restrict

@@ -1,1 +1,1 @@
-"""Finds the largest batches of the script's DataLoaders, and serves them in the planned steps."""
+"""This package finds the largest batches of the script's DataLoaders, and serves them in the planned steps."""

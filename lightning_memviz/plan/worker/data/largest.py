@@ -1,4 +1,4 @@
-"""Keeps the few batches of a stream that may need the most memory."""
+"""This module keeps the few batches of a stream that may need the most memory."""
 
 import copy
 from typing import Any, NamedTuple
@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 from lightning_memviz.capture.shapes import BatchShapes
 from lightning_memviz.plan.worker.torch_private.loaders import leaves_of
 
-MAX_KEPT = 3
-_MAX_DIMENSIONS = 16
-_CLEARLY_MORE = 1.02
+MAX_KEPT = 3  # each one adds steps to the plan
+_MAX_DIMENSIONS = 16  # each one can keep a copy of a batch
+_CLEARLY_MORE = 1.02  # a batch that exceeds the chosen ones by less is not worth those steps
 
 
 class Size(NamedTuple):
@@ -20,16 +20,25 @@ class Size(NamedTuple):
 
     @classmethod
     def of(cls, batch: Any, *, by_values: bool = False) -> "Size":
-        """Text that the model tokenizes itself counts as padded to its longest. A path or a name has no space."""
+        """Measures a batch.
+
+        Text that the model tokenizes itself counts as padded to its longest. A path or a name has no space.
+        """
         shapes = BatchShapes.of(batch)
         texts = [len(each) for each in leaves_of(batch) if type(each) is str and " " in each]
         longest = max(texts, default=0)
-        lengths = map(_longest_row, filter(_holds_lengths, leaves_of(batch))) if by_values else ()
+        lengths = []
+        if by_values:
+            lengths = [_longest_row(each) for each in leaves_of(batch) if _holds_lengths(each)]
         return cls(shapes.elements + len(texts) * longest, (longest, *lengths, *shapes.dimensions))
 
     def cost(self, measure: int) -> int:
         """Measure 0 is the elements. Each other is a cost that grows with the square of one size, as attention's."""
-        return self.elements * (1, *self.dimensions, *[0] * _MAX_DIMENSIONS)[measure]
+        if measure == 0:
+            return self.elements
+        if measure > len(self.dimensions):
+            return 0
+        return self.elements * self.dimensions[measure - 1]
 
 
 def _holds_lengths(value: Any) -> bool:
@@ -37,38 +46,57 @@ def _holds_lengths(value: Any) -> bool:
 
 
 def _longest_row(tensor: Tensor) -> int:
-    """Of a padded batch, as its lengths or its mask tell."""
-    return int((tensor if tensor.dim() == 1 else tensor.count_nonzero(1)).max())
+    """Returns the length of a padded batch's longest row, from its lengths or its mask."""
+    if tensor.dim() == 1:
+        return int(tensor.max())
+    return int(tensor.count_nonzero(1).max())
+
+
+class _SizedBatch(NamedTuple):
+    size: Size
+    batch: Any
 
 
 class Largest:
     def __init__(self) -> None:
-        self._best: dict[int, tuple[Size, Any]] = {}  # by measure
+        self._best: dict[int, _SizedBatch] = {}  # by measure
 
     def add(self, size: Size, batch: Any) -> None:
-        kept = None
-        for measure in range(min(len(size.dimensions), _MAX_DIMENSIONS) + 1):
-            if measure not in self._best or size.cost(measure) > self._best[measure][0].cost(measure):
-                self._best[measure] = kept = kept or (size, copy_of(batch))
+        measures = range(min(len(size.dimensions), _MAX_DIMENSIONS) + 1)
+        won = [measure for measure in measures if self._is_best(size, measure)]
+        if won:
+            self._best.update(dict.fromkeys(won, _SizedBatch(size, copy_of(batch))))
 
     def batches(self) -> list[Any]:
-        """The one with the most elements, and then those that exceed the chosen ones by the most."""
-        chosen = [self._best[0]] if self._best else []
+        """Returns the batch with the most elements, and then those that exceed the chosen ones by the most."""
+        if not self._best:
+            return []
+        chosen = [self._best[0]]
 
         def excess(measure: int) -> float:
-            return self._best[measure][0].cost(measure) / max(1, *(size.cost(measure) for size, _ in chosen))
+            most_chosen = max(each.size.cost(measure) for each in chosen)
+            return self._best[measure].size.cost(measure) / max(1, most_chosen)
 
-        while 0 < len(chosen) < MAX_KEPT and excess(measure := max(self._best, key=excess)) > _CLEARLY_MORE:
+        while len(chosen) < MAX_KEPT:
+            measure = max(self._best, key=excess)
+            if excess(measure) <= _CLEARLY_MORE:
+                break
             chosen.append(self._best[measure])
-        return [batch for _, batch in chosen]
+        return [each.batch for each in chosen]
+
+    def _is_best(self, size: Size, measure: int) -> bool:
+        best = self._best.get(measure)
+        return best is None or size.cost(measure) > best.size.cost(measure)
 
 
 class _CloneTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        if func is Tensor.__deepcopy__:
+            return args[0].clone()
+        return func(*args, **(kwargs or {}))
 
 
 def copy_of(batch: Any) -> Any:
-    """Scripts change their batches in place. A plain deep copy of a slice would copy the whole data set."""
+    """Copies a batch, since scripts change theirs in place. A plain deep copy of a slice would copy all the data."""
     with _CloneTensors():
         return copy.deepcopy(batch)

@@ -1,4 +1,4 @@
-"""The indexes of all batches of an epoch, on all ranks, in an order that spreads over the whole epoch early."""
+"""An order gives the indexes of all batches of an epoch, on all ranks. It spreads over the whole epoch early."""
 
 import copy
 import math
@@ -15,51 +15,78 @@ _LISTING_SECONDS = 0.5  # a huge epoch is spread in parts of this much work
 
 
 class Order:
-    """Args:
-    limit: The batches that an epoch is cut to, or their share. That leaves out no row of shuffled data.
+    """An order stands in for a DataLoader's sampler during a scan.
+
+    Args:
+        limit: The batches that an epoch is cut to, or their share. That leaves out no row of shuffled data.
     """
 
     def __init__(self, sampler: Any, limit: float) -> None:
-        self._sampler, layers = sampler, list(_layers(sampler))
-        self.ranks = max(getattr(each, count, 1) for each in layers for count in _RANKS.values())
+        self._sampler = sampler
+        layers = list(_layers(sampler))
+        self.ranks = max(map(_rank_count, layers))
         self._size = next((each.batch_size for each in layers if type(each) is BatchSampler), 0)
-        self._is_shuffled = not any(
-            isinstance(each, SequentialSampler | list | range) or getattr(each, "shuffle", None) is False
-            for each in layers
-        )
-        try:
-            count = len(self._copy_for(sampler, 0)) if isinstance(sampler, Sized) else math.inf
-        except (TypeError, NotImplementedError):  # one inside it has no length
-            count = math.inf
-        self._count = count if self._is_shuffled else min(count, limit * count if type(limit) is float else limit)
-        self.total = int(self._count) * self.ranks if self._count < math.inf else None
+        self._is_shuffled = not any(map(_keeps_its_order, layers))
+        self._count = self._batches_of_a_rank(limit)  # None if that is not known
+        self.total: int | None = None
+        if self._count is not None:
+            self.total = self._count * self.ranks
         self.short: set[int] = set()  # the places of batches with fewer rows than the others
 
     def __iter__(self) -> Iterator[Any]:
-        count, given = int(self._count) if self._count < math.inf else None, 0
-        indexes = chain.from_iterable(islice(self._copy_for(self._sampler, at), count) for at in range(self.ranks))
+        given = 0
+        of_each_rank = (islice(self._copy_for(self._sampler, rank), self._count) for rank in range(self.ranks))
+        indexes = chain.from_iterable(of_each_rank)
         while part := _listed(indexes):
             for each in _spread(part):
-                if self._size and len(each) < self._size:
-                    if self._is_shuffled:  # in another epoch, these rows are in a full batch
-                        each = (list(each) * self._size)[: self._size]
-                    else:
-                        self.short.add(given)
+                is_short = self._size and len(each) < self._size
+                if is_short and self._is_shuffled:  # in another epoch, these rows are in a full batch
+                    each = (list(each) * self._size)[: self._size]
+                elif is_short:
+                    self.short.add(given)
                 given += 1
                 yield each
+
+    def _batches_of_a_rank(self, limit: float) -> int | None:
+        count = self._length()
+        if not self._is_shuffled:
+            if type(limit) is float:  # a share of the epoch
+                limit *= count
+            count = min(count, limit)
+        if count < math.inf:
+            return int(count)
+        return None
+
+    def _length(self) -> float:
+        if not isinstance(self._sampler, Sized):
+            return math.inf
+        try:
+            return len(self._copy_for(self._sampler, 0))
+        except (TypeError, NotImplementedError):  # one inside it has no length
+            return math.inf
 
     def _copy_for(self, sampler: Any, rank: int) -> Any:
         if isinstance(sampler, Iterator):  # a generator, which the scan uses up
             return sampler
         own = copy.copy(sampler)
-        for name in filter(lambda name: _inner(own, name), _INNER):
-            setattr(own, name, self._copy_for(getattr(own, name), rank))
+        for name in _INNER:
+            if _inner(own, name):
+                setattr(own, name, self._copy_for(getattr(own, name), rank))
         for name, count in _RANKS.items():
             if hasattr(own, name) and hasattr(own, count):
                 setattr(own, name, rank)
         if self._is_shuffled and type(own) is BatchSampler:
             own.drop_last = False
         return own
+
+
+def _rank_count(sampler: Any) -> int:
+    count: int = max(getattr(sampler, name, 1) for name in _RANKS.values())
+    return count
+
+
+def _keeps_its_order(sampler: Any) -> bool:
+    return isinstance(sampler, SequentialSampler | list | range) or getattr(sampler, "shuffle", None) is False
 
 
 def _inner(sampler: Any, name: str) -> bool:
@@ -74,7 +101,8 @@ def _layers(sampler: Any) -> Iterator[Any]:
 
 
 def _listed(indexes: Iterator[Any]) -> list[Any]:
-    found, deadline = [], time.monotonic() + _LISTING_SECONDS
+    found = []
+    deadline = time.monotonic() + _LISTING_SECONDS
     for each in indexes:
         found.append(each)
         if time.monotonic() > deadline:
@@ -83,7 +111,15 @@ def _listed(indexes: Iterator[Any]) -> list[Any]:
 
 
 def _spread(part: list[Any]) -> list[Any]:
-    """The last two and the first, and then ever finer steps. Sorted data has its largest at one end."""
+    """Puts the first and the last two in front, and then takes ever finer steps.
+
+    Sorted data has its largest at one end.
+    """
     last = len(part) - 1
-    places = sorted(range(len(part)), key=lambda at: (0 < at < last - 1, -(at & -at)))
-    return [part[at] for at in places]
+
+    def turn(place: int) -> tuple[bool, int]:
+        is_inside = 0 < place < last - 1
+        step = place & -place  # the largest power of two that divides it
+        return is_inside, -step
+
+    return [part[place] for place in sorted(range(len(part)), key=turn)]

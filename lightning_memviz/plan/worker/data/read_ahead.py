@@ -1,4 +1,4 @@
-"""Stands between the script and its DataLoaders.
+"""This module stands between the script and its DataLoaders.
 
 One is scanned when it is read again after a batch of the model. So a pass that only counts or prepares the data gets
 the true batches.
@@ -27,6 +27,7 @@ from lightning_memviz.report.sentences.plan import scan_progress
 
 STEPS_EACH = 2  # a loop may read one batch ahead, so only the second is sure to have nothing else
 _SHARE_OF_TRAINING = 0.75  # of the time, if an evaluation follows
+_MAX_EVALUATED = 64  # sizes that are remembered for each loader
 
 
 @dataclass
@@ -52,7 +53,9 @@ class ReadAhead:
     MAX_LARGEST = MAX_KEPT  # batches of each loader
 
     def __init__(self, scratch: Path, request: Request, result: Result, reads_true_values: Callable[[], bool]) -> None:
-        self._scratch, self._request, self._result = scratch, request, result
+        self._scratch = scratch
+        self._request = request
+        self._result = result
         self._seconds_left = request.scan_seconds
         self._feeds: dict[tuple[int, int], _Feed] = {}
         self._is_scanning = False
@@ -65,24 +68,30 @@ class ReadAhead:
 
     def batch_starts(self, stage: str) -> None:
         for feed in self._feeds.values():
-            feed.stage, feed.is_fresh = stage if feed.is_fresh else feed.stage, False
+            if feed.is_fresh:
+                feed.stage = stage
+            feed.is_fresh = False
 
     def settings(self) -> list[Any]:
         return [feed.source.settings() for feed in self._feeds.values()]
 
     def serve_again(self, earlier_settings: list[Any]) -> None:
-        """A data set whose settings have changed is scanned anew."""
+        """Has the largest batches served again. A data set whose settings have changed is scanned anew."""
         for feed, settings in zip(self._feeds.values(), earlier_settings, strict=False):
             if feed.source.settings() != settings:
-                feed.largest, feed.first_step, feed.has_changed = None, None, True
-            feed.first_step = None if feed.first_step is None else self.steps
+                feed.largest = None
+                feed.first_step = None
+                feed.has_changed = True
+            elif feed.first_step is not None:
+                feed.first_step = self.steps
 
     def has_more_to_train(self) -> bool:
-        return any(
-            self.steps < feed.first_step + STEPS_EACH * len(feed.largest)
-            for feed in self._feeds.values()
-            if feed.largest and feed.first_step is not None
-        )
+        for feed in self._feeds.values():
+            if feed.largest and feed.first_step is not None:
+                end = feed.first_step + STEPS_EACH * len(feed.largest)
+                if self.steps < end:
+                    return True
+        return False
 
     def has_an_unread_loader(self) -> bool:
         read = {id(feed.source.dataset) for feed in self._feeds.values()}
@@ -92,9 +101,7 @@ class ReadAhead:
     def _read(self, source: Source, so_far: int, read: Callable[[], Any]) -> Any:
         if self._is_scanning:
             return read()
-        feed = self._feeds.setdefault(
-            (id(source.dataset), 0 if source.is_stream else id(source.sampler)), _Feed(source)
-        )
+        feed = self._feeds.setdefault(_key_of(source), _Feed(source))
         if feed.stage and feed.largest is None:
             feed.source = feed.source._replace(by_values=self._reads_true_values())
             feed.largest = self._scan(feed, feed.stage)
@@ -106,10 +113,11 @@ class ReadAhead:
         except StopIteration:
             if not (wanted and source.may_be_used_up):  # the scan may have used it up
                 raise
-        batch = copy_of(wanted[0]) if wanted else batch
+        if wanted:
+            batch = copy_of(wanted[0])
         if not feed.stage:
             feed.is_on_the_device = "cuda:0" in storages_in(batch)
-        if feed.stage != TRAIN and len(feed.evaluated) < 64:
+        if feed.stage != TRAIN and len(feed.evaluated) < _MAX_EVALUATED:
             feed.evaluated.add(Size.of(batch, by_values=not feed.is_on_the_device))
         feed.is_fresh = True
         return batch
@@ -119,39 +127,55 @@ class ReadAhead:
             return []
         if feed.stage != TRAIN:
             return [each for each in feed.largest if Size.of(each, by_values=True) not in feed.evaluated]
-        feed.first_step = self.steps if feed.first_step is None else feed.first_step
-        return [feed.largest[(self.steps - feed.first_step) // STEPS_EACH % len(feed.largest)]]
+        if feed.first_step is None:
+            feed.first_step = self.steps
+        turn = (self.steps - feed.first_step) // STEPS_EACH
+        return [feed.largest[turn % len(feed.largest)]]
 
     def _scan(self, feed: _Feed, stage: str) -> list[Any]:
-        """The runs of one command share what it finds, so that all of them plan the same batches."""
+        """Returns the batches to serve.
+
+        The runs of one command share what a scan finds, so that all of them plan the same batches.
+        """
         if not self._request.scan_seconds or feed.is_on_the_device:
             return []
-        scans = self._result.scans
-        key = repr(
-            (
-                self._request.arguments,
-                self._result.world_size,
-                len(scans),
-                self._request.changes.batch_sizes,
-            )
-        )
-        file = self._scratch.parent / f"scan-{hashlib.sha256(key.encode()).hexdigest()}"
-        found: Found = (
-            pickle.loads(file.read_bytes()) if file.exists() else self._read_through(feed.source, stage, file)
-        )
-        scans.append(found.scan)
-        return found.largest if found.scan.shapes_vary or feed.source.may_be_used_up or feed.has_changed else []
+        file = self._file_of_next_scan()
+        found: Found
+        if file.exists():
+            found = pickle.loads(file.read_bytes())
+        else:
+            found = self._read_through(feed.source, stage)
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # as for a local class
+                file.write_bytes(pickle.dumps(found))
+        self._result.scans.append(found.scan)
+        if found.scan.shapes_vary or feed.source.may_be_used_up or feed.has_changed:
+            return found.largest
+        return []
 
-    def _read_through(self, source: Source, stage: str, file: Path) -> Found:
-        seconds = self._seconds_left * (_SHARE_OF_TRAINING if stage == TRAIN and self.expects_evaluation else 1)
-        started, self._is_scanning = time.monotonic(), True
+    def _file_of_next_scan(self) -> Path:
+        request = self._request
+        key = (request.arguments, self._result.world_size, len(self._result.scans), request.changes.batch_sizes)
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()
+        return self._scratch.parent / f"scan-{digest}"
+
+    def _read_through(self, source: Source, stage: str) -> Found:
+        seconds = self._seconds_left
+        if stage == TRAIN and self.expects_evaluation:
+            seconds *= _SHARE_OF_TRAINING
+        started = time.monotonic()
+        self._is_scanning = True
         found = scan(source, stage, seconds, self.limits.get(stage, 1.0), self._result.world_size, self._tell)
-        self._seconds_left, self._is_scanning = self._seconds_left - (time.monotonic() - started), False
-        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # as for a local class
-            file.write_bytes(pickle.dumps(found))
+        self._is_scanning = False
+        self._seconds_left -= time.monotonic() - started
         return found
 
     def _tell(self, so_far: DataScan) -> None:
         (self._scratch / HEARTBEAT_FILE).touch()
         with (self._scratch / PROGRESS_FILE).open("a") as progress:
             print(scan_progress(so_far), file=progress)
+
+
+def _key_of(source: Source) -> tuple[int, int]:
+    if source.is_stream:
+        return id(source.dataset), 0
+    return id(source.dataset), id(source.sampler)

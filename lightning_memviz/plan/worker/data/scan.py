@@ -1,4 +1,4 @@
-"""Reads through one DataLoader's data on the CPU, within a time."""
+"""A scan reads through one DataLoader's data on the CPU, within a time."""
 
 import contextlib
 import os
@@ -16,8 +16,11 @@ from lightning_memviz.plan.worker.data.order import Order
 from lightning_memviz.plan.worker.torch_private.loaders import Source
 
 # Shapes count as all alike after this many batches and seconds, or after a quarter of the time.
-_ALIKE_BATCHES, _ALIKE_SECONDS, _FEWEST_ALIKE = 64, 1.0, 8
-_PROGRESS_SECONDS = 3.0
+_ALIKE_BATCHES = 64
+_ALIKE_SECONDS = 1.0
+_FEWEST_ALIKE = 8  # batches, even after a quarter of the time
+_PROGRESS_SECONDS = 3.0  # between two reports of how far the scan is
+_LARGEST_SHARE = 0.75  # of the rows. One of several ranks has about half at most.
 
 
 class Found(NamedTuple):
@@ -28,46 +31,105 @@ class Found(NamedTuple):
 def scan(
     source: Source, stage: str, seconds: float, limit: float, ranks: int, tell: Callable[[DataScan], None]
 ) -> Found:
-    """``limit`` is that of an ``Order``. An error in the data ends the scan, and not the plan."""
-    largest, first, count, varies, total = Largest(), None, 0, False, None
-    started = told = time.monotonic()
+    """Finds the largest batches. An error in the data ends the scan, and not the plan.
+
+    Args:
+        limit: That of an ``Order``.
+    """
+    reading = _DataReading(stage, seconds, tell)
     has_failed = True
     with _same_random_state(), contextlib.suppress(Exception):
-        order = None if source.is_stream else Order(source.sampler, limit)
-        # Where rank 0 has its share in a way that we do not know, the other ranks' shares cannot be read.
-        parts = ranks if not order or (order.ranks == 1 and _is_a_share(source, order, ranks)) else 1
-        total = order.total * parts if order and order.total is not None else None
-        workers = min(source.workers, len(os.sched_getaffinity(0))) if order else source.workers
-        for batch in source.loader(workers, order):
-            largest.add(size := Size.of(batch, by_values=source.by_values), batch)
-            if not order or count not in order.short:
-                first = first or size
-                varies |= size != first
-            count, now = count + 1, time.monotonic()
-            spent = now - started
-            has_seen_enough = count >= _ALIKE_BATCHES and spent > _ALIKE_SECONDS
-            is_alike = not varies and (has_seen_enough or (count >= _FEWEST_ALIKE and spent > seconds / 4))
-            if is_alike or spent > seconds or (not order and type(limit) is int and count >= limit):
-                break
-            if now - told > _PROGRESS_SECONDS:
-                tell(DataScan(stage, count, total, varies))
-                told = now
+        if source.is_stream:
+            reading.read_stream(source, limit, ranks)
         else:
-            total = count * parts
+            reading.read_in_order(source, Order(source.sampler, limit), ranks)
         has_failed = False
-    return Found(DataScan(stage, count, total, varies, has_failed), largest.batches())
+    return Found(reading.so_far(has_failed=has_failed), reading.largest.batches())
+
+
+class _DataReading:
+    """A reading is one scan in progress. What it has found stays if an error ends it."""
+
+    def __init__(self, stage: str, seconds: float, tell: Callable[[DataScan], None]) -> None:
+        self._stage = stage
+        self._seconds = seconds
+        self._tell = tell
+        self.largest = Largest()
+        self._count = 0
+        self._total: int | None = None
+        self._first_size: Size | None = None
+        self._varies = False
+        self._started = time.monotonic()
+        self._told = self._started
+
+    def so_far(self, *, has_failed: bool = False) -> DataScan:
+        return DataScan(self._stage, self._count, self._total, self._varies, has_failed)
+
+    def read_stream(self, source: Source, limit: float, ranks: int) -> None:
+        for batch in source.loader(source.workers):
+            self._add(Size.of(batch, by_values=source.by_values), batch, is_short=False)
+            is_at_limit = type(limit) is int and self._count >= limit
+            if is_at_limit or self._has_read_enough():
+                return
+            self._tell_if_due()
+        self._total = self._count * ranks
+
+    def read_in_order(self, source: Source, order: Order, ranks: int) -> None:
+        # Where rank 0 has its share in a way that we do not know, the other ranks' shares cannot be read.
+        parts = 1
+        if order.ranks == 1 and _is_a_share(source, order, ranks):
+            parts = ranks
+        if order.total is not None:
+            self._total = order.total * parts
+        workers = min(source.workers, len(os.sched_getaffinity(0)))
+        for batch in source.loader(workers, order):
+            self._add(Size.of(batch, by_values=source.by_values), batch, is_short=self._count in order.short)
+            if self._has_read_enough():
+                return
+            self._tell_if_due()
+        self._total = self._count * parts
+
+    def _add(self, size: Size, batch: Any, *, is_short: bool) -> None:
+        self.largest.add(size, batch)
+        self._count += 1
+        if is_short:
+            return
+        if self._first_size is None:
+            self._first_size = size
+        elif size != self._first_size:
+            self._varies = True
+
+    def _has_read_enough(self) -> bool:
+        spent = time.monotonic() - self._started
+        if spent > self._seconds:
+            return True
+        if self._varies:
+            return False
+        if self._count >= _ALIKE_BATCHES and spent > _ALIKE_SECONDS:
+            return True
+        return self._count >= _FEWEST_ALIKE and spent > self._seconds / 4
+
+    def _tell_if_due(self) -> None:
+        now = time.monotonic()
+        if now - self._told > _PROGRESS_SECONDS:
+            self._tell(self.so_far())
+            self._told = now
 
 
 def _is_a_share(source: Source, order: Order, ranks: int) -> bool:
-    rows = (order.total or 0) * (getattr(source.sampler, "batch_size", None) or 1)
-    return ranks > 1 and hasattr(source.dataset, "__len__") and rows < 0.75 * len(source.dataset)
+    if ranks <= 1 or not hasattr(source.dataset, "__len__"):
+        return False
+    batch_size = getattr(source.sampler, "batch_size", None) or 1
+    rows = (order.total or 0) * batch_size
+    return rows < _LARGEST_SHARE * len(source.dataset)
 
 
 @contextlib.contextmanager
 def _same_random_state() -> Iterator[None]:
-    """How far the scan gets depends on the clock, and the plan must not."""
-    states = random.getstate(), np.random.get_state()
+    """Restores the random generators afterwards. How far the scan gets depends on the clock, and the plan must not."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         yield
-    random.setstate(states[0])
-    np.random.set_state(states[1])
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

@@ -1,4 +1,4 @@
-"""The stand-in's own functions, as the worker calls them."""
+"""The worker calls the stand-in's own functions through this module."""
 
 import ctypes
 
@@ -6,8 +6,9 @@ _library = ctypes.PyDLL(None)
 
 
 def claim() -> None:
-    """Only this process may allocate on the device. Its settings are read from the environment again."""
-    _library.standin_most_used.restype = _library.standin_launches.restype = ctypes.c_size_t
+    """Lets only this process allocate on the device. The stand-in reads its settings from the environment again."""
+    _library.standin_most_used.restype = ctypes.c_size_t
+    _library.standin_launches.restype = ctypes.c_size_t
     _library.standin_unsupported.restype = ctypes.c_char_p
     _library.standin_claim()
 
@@ -17,11 +18,20 @@ def set_allowance(size: int) -> None:
 
 
 def choose_kernels(built_for: list[str], capability: int) -> bool:
-    """Tells whether any would run. Binary code serves later minor versions, and PTX serves every later card."""
-    built = [(kind, int(version)) for kind, _, version in (name.rstrip("af").partition("_") for name in built_for)]
-    earlier = [(kind, version) for kind, version in built if version <= capability]
-    usable = [version for kind, version in earlier if kind == "compute" or version // 10 == capability // 10]
-    _library.standin_set_kernels_version(max(usable or [version for _, version in built[:1]]))
+    """Chooses the version of torch's kernels that the card would use, and tells whether any would run.
+
+    Binary code serves later minor versions, and PTX serves every later card.
+    """
+    built = []
+    usable = []
+    for name in built_for:  # such as "sm_90a" or "compute_90"
+        kind, _, number = name.rstrip("af").partition("_")
+        version = int(number)
+        built.append(version)
+        is_of_the_same_major_version = version // 10 == capability // 10
+        if version <= capability and (kind == "compute" or is_of_the_same_major_version):
+            usable.append(version)
+    _library.standin_set_kernels_version(max(usable or built[:1]))
     return bool(usable)
 
 
@@ -30,12 +40,15 @@ def has_cudnn() -> bool:
 
 
 def set_fallback(is_there: bool) -> None:
-    """While it is there, this thread is refused what does not fit, even in a run that stretches the capacity."""
+    """Says whether the caller has a fallback.
+
+    While it has one, this thread is refused what does not fit, even in a run that stretches the capacity.
+    """
     _library.standin_set_fallback(is_there)
 
 
 def most_reserved() -> int:
-    """Unlike torch's counter, the script cannot reset it."""
+    """Returns the most that was reserved. Unlike with torch's counter, the script cannot reset it."""
     return int(_library.standin_most_used(0))
 
 
@@ -44,5 +57,7 @@ def kernels_launched() -> int:
 
 
 def unsupported_library() -> str | None:
-    name = _library.standin_unsupported()
-    return name.decode() if name else None
+    name: bytes | None = _library.standin_unsupported()
+    if not name:
+        return None
+    return name.decode()

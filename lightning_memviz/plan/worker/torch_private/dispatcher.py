@@ -1,4 +1,4 @@
-"""Sees each operator just before its CUDA kernel.
+"""This module sees each operator just before its CUDA kernel.
 
 A dispatch mode would do that too, but torch takes other paths under one, and they allocate differently.
 """
@@ -20,7 +20,7 @@ _NUMBERS = (int, float, complex)
 # torch calls these with a number that it has put on the device, and cannot hand such a tensor to Python.
 _UNREACHABLE = ("pow.Tensor_Tensor_out",)
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
-_LARGE_COPY = 2**16  # elements
+_LARGE_COPY = 2**16  # elements. A smaller copy takes too little of the host's memory to matter.
 _skips_copies = False
 
 
@@ -41,23 +41,20 @@ class Call(NamedTuple):
 
 def intercept_cuda_operators(handler: Callable[[Call], Any]) -> None:
     """The handler gets each call that has a CUDA tensor and is no view, and returns its result."""
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library = _new_library("aten")
     has_kernel = C._dispatch_has_kernel_for_dispatch_key
     for full_name in C._dispatch_get_all_op_names():
         namespace, _, overload = full_name.partition("::")
         is_wanted = namespace == "aten" and (has_kernel(full_name, "CUDA") or overload == "copy_")
-        if (
-            is_wanted
-            and overload not in _UNREACHABLE
-            and not has_kernel(full_name, _KEY)
-            and (operator := _describe(overload))
-        ):
+        if not is_wanted or overload in _UNREACHABLE or has_kernel(full_name, _KEY):
+            continue
+        if operator := _describe(overload):
             library.impl(overload, _kernel(operator, handler), _KEY, with_keyset=True)
 
 
 def intercept_collectives(handler: Callable[[Call], Any]) -> None:
     """The handler gets each call of a process group with CUDA tensors, also those from C++."""
-    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+    library = _new_library("c10d")
     for full_name in C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
         if namespace == "c10d" and name != "check_for_nan":
@@ -67,7 +64,7 @@ def intercept_collectives(handler: Callable[[Call], Any]) -> None:
 
 @contextlib.contextmanager
 def without_large_copies_on_the_host() -> Iterator[None]:
-    """Their targets are never written, so they take none of the host's memory."""
+    """Skips large copies on the host. Their targets are never written, so they take none of the host's memory."""
     global _skips_copies
     _skips_copies = True
     try:
@@ -76,23 +73,36 @@ def without_large_copies_on_the_host() -> Iterator[None]:
         _skips_copies = False
 
 
+def _new_library(namespace: str) -> torch.library.Library:
+    library = torch.library.Library(namespace, "IMPL")
+    _libraries.append(library)
+    return library
+
+
 def _describe(overload: str) -> AtenOperator | None:
-    """None for one that changes only how a tensor looks at its storage."""
+    """Returns the operator, or None for one that changes only how a tensor looks at its storage."""
     name, _, variant = overload.partition(".")
     function = getattr(getattr(torch.ops.aten, name), variant or "default")
-    if function.is_view or torch.Tag.inplace_view in function.tags or name in ("set_", "is_set_to", "record_stream"):
-        return None
-    written = tuple(
-        argument.name if argument.kwarg_only else position
-        for position, argument in enumerate(function._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    )
     tags = function.tags
+    if function.is_view or torch.Tag.inplace_view in tags or name in ("set_", "is_set_to", "record_stream"):
+        return None
+    written = tuple(_written_arguments(function))
     return AtenOperator(name, function, written, torch.Tag.pointwise in tags, torch.Tag.nondeterministic_seeded in tags)
 
 
+def _written_arguments(function: Any) -> Iterator[int | str]:
+    for position, argument in enumerate(function._schema.arguments):
+        if not (argument.alias_info and argument.alias_info.is_write):
+            continue
+        if argument.kwarg_only:
+            yield argument.name
+        else:
+            yield position
+
+
 def _kernel(operator: AtenOperator, handler: Callable[[Call], Any]) -> Callable[..., Any]:
-    below, cuda = C._dispatch_keyset_full_after(getattr(C.DispatchKey, _KEY)), C.DispatchKey.CUDA
+    below = C._dispatch_keyset_full_after(getattr(C.DispatchKey, _KEY))
+    cuda = C.DispatchKey.CUDA
     set_eval_frame = C._dynamo.eval_frame.set_eval_frame
     redispatch = operator.function._handle.redispatch_boxed
     arguments = operator.function._schema.arguments
@@ -120,19 +130,32 @@ def _kernel(operator: AtenOperator, handler: Callable[[Call], Any]) -> Callable[
 
 
 def _with_tensors_for_numbers(args: Sequence[Any], positions: list[int]) -> tuple[Any, ...]:
-    """torch hands us the 2 of `x * 2` as a number, and takes back only a tensor. Its type must promote alike."""
+    """Turns the numbers at those positions into tensors, whose types promote as the numbers would.
+
+    torch hands us the 2 of `x * 2` as a number, and takes back only a tensor.
+    """
     converted = list(args)
     others = [args[position] for position in positions if isinstance(args[position], Tensor)]
     for position in positions:
-        if isinstance(number := args[position], _NUMBERS):
-            exact = torch.tensor(number, dtype=torch.float64 if type(number) is float else None, device="cpu")
-            wanted = torch.result_type(others[-1] if others else number, number)
-            is_alike = others and torch.result_type(others[-1], exact) == wanted
-            converted[position] = exact if is_alike else exact.to(wanted)
+        number = args[position]
+        if not isinstance(number, _NUMBERS):
+            continue
+        dtype = torch.float64 if type(number) is float else None
+        tensor = torch.tensor(number, dtype=dtype, device="cpu")
+        if others:
+            wanted = torch.result_type(others[-1], number)
+            if torch.result_type(others[-1], tensor) != wanted:
+                tensor = tensor.to(wanted)
+        else:
+            tensor = tensor.to(torch.result_type(number, number))
+        converted[position] = tensor
     return tuple(converted)
 
 
 def storage_id(tensor: Tensor) -> int:
-    """It makes no Python object for the storage. One would keep autograd from adding gradients in place."""
+    """Identifies the tensor's storage, and makes no Python object for it.
+
+    Such an object would keep autograd from adding gradients in place.
+    """
     address: int = C._storage_address(tensor)
     return address

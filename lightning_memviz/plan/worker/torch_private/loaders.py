@@ -1,4 +1,4 @@
-"""What a DataLoader's iterator knows of its loader."""
+"""This module reads what a DataLoader's iterator knows of its loader."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -31,24 +31,38 @@ class Source(NamedTuple):
         return self.is_stream or isinstance(self.sampler, Iterator)
 
     def settings(self) -> list[Any]:
-        """The numbers and switches of the data set, and of those that it wraps. A sampler's epoch is not among them."""
+        """Returns the numbers and switches of the data set and of those that it wraps, but not a sampler's epoch."""
         owners = [self.collate, self.dataset]
-        for each in owners:  # grows as we go
-            owners += [inner for inner in getattr(each, "__dict__", {}).values() if isinstance(inner, Dataset)][:1]
+        for owner in owners:  # grows as we go
+            wrapped = [value for value in _attributes(owner).values() if isinstance(value, Dataset)]
+            if wrapped:
+                owners.append(wrapped[0])
             if len(owners) > _MAX_WRAPPERS:
                 break
-        items = (item for each in owners for item in getattr(each, "__dict__", {}).items())
-        return [item for item in items if type(item[1]) in (int, float, bool) and "epoch" not in item[0]]
+        settings = []
+        for owner in owners:
+            for name, value in _attributes(owner).items():
+                if type(value) in (int, float, bool) and "epoch" not in name:
+                    settings.append((name, value))
+        return settings
 
     def loader(self, workers: int, indexes: Iterable[Any] | None = None) -> "DataLoader[Any]":
-        """Another one of the same data."""
+        """Makes another loader of the same data."""
         order: dict[str, Any]
-        if self.is_stream:
-            order = {"batch_size": self.sampler.batch_size if self.is_batched else None}
+        if self.is_stream and self.is_batched:
+            order = {"batch_size": self.sampler.batch_size}
+        elif self.is_stream:
+            order = {"batch_size": None}
+        elif self.is_batched:
+            order = {"batch_sampler": indexes}
         else:
-            order = {"batch_sampler": indexes} if self.is_batched else {"sampler": indexes, "batch_size": None}
+            order = {"sampler": indexes, "batch_size": None}
         options: dict[str, Any] = {"collate_fn": self.collate, "worker_init_fn": self.start_worker}
         return DataLoader(self.dataset, num_workers=workers, **order, **options)
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return getattr(owner, "__dict__", {})
 
 
 def intercept_reads(handler: Callable[[Source, int, Callable[[], Any]], Any]) -> None:
