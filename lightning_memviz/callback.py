@@ -33,7 +33,7 @@ else:
     import pytorch_lightning
 
     class _Callback(Callback, pytorch_lightning.Callback):
-        """Each package accepts only its own class."""
+        """This base is a callback of both of Lightning's packages, since each accepts only its own class."""
 
 
 # Lightning gives every callback these two bound methods of the model.
@@ -274,7 +274,10 @@ def _change_phase(recorder: Recorder, phase: int) -> None:
 
 
 def _at_workers_exit(recorder: Recorder) -> None:
-    """Lightning tells a spawned or forked worker of no exception. If its run has not ended by now, it has failed."""
+    """Takes a run that has not ended by now for a failure.
+
+    Lightning tells a spawned or forked worker of no exception.
+    """
     exiting = sys.exc_info()[1]  # SystemExit, with the worker's error as its context; None from Python 3.12.4 on
     if exiting:
         recorder.process_exits(exiting.__context__)

@@ -26,7 +26,10 @@ _PACKAGES = ("lightning.", "pytorch_lightning.")
 
 
 class LightningAdapter(TrainingAdapter):
-    """``lightning.pytorch`` and ``pytorch_lightning`` have distinct classes, so these are told by their names."""
+    """This adapter serves a Trainer of ``lightning.pytorch`` or of ``pytorch_lightning``.
+
+    The two have distinct classes, so these are told by their names.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -225,7 +228,10 @@ class LightningAdapter(TrainingAdapter):
 
     @override
     def update_counter(self) -> int | None:
-        """Lightning does not count the steps of raw optimizers, so some parameters' version counters are added."""
+        """Returns a number that changes with each update.
+
+        Lightning does not count the steps of raw optimizers, so some parameters' version counters are added.
+        """
         counter: int = self._trainer.global_step
         if not self.follow_optimizers:
             return counter

@@ -33,7 +33,10 @@ class Size(NamedTuple):
         return cls(shapes.elements + len(texts) * longest, (longest, *lengths, *shapes.dimensions))
 
     def cost(self, measure: int) -> int:
-        """Measure 0 is the elements. Each other is a cost that grows with the square of one size, as attention's."""
+        """Returns the batch's cost by one measure.
+
+        Measure 0 is the elements. Each other is a cost that grows with the square of one size, as attention's does.
+        """
         if measure == 0:
             return self.elements
         if measure > len(self.dimensions):

@@ -43,7 +43,7 @@ class _Feed:
 
 
 class ReadAhead:
-    """Making one puts it in place for the life of the process.
+    """A read-ahead intercepts the reads of all DataLoaders. Making one puts it in place for the life of the process.
 
     Attributes:
         limits: By stage, the number or the share of the batches that the run takes from each loader.
