@@ -5,7 +5,8 @@ import os
 from lightning_memviz.attach.process import attach_as_asked
 
 if "MEMVIZ_OVERLAY" in os.environ:
-    from lightning_memviz.plan.network import clients
+    from lightning_memviz.plan.worker import start
 
-    clients.let_reads_through()
-attach_as_asked()
+    start.join_the_plan()
+else:
+    attach_as_asked()

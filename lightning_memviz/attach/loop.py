@@ -47,6 +47,7 @@ class LoopFollower:
         self._rank_check = RankCheck()
         self._is_off = False
         self._is_measured_by_another = False
+        self.is_a_fork_of_a_rank = False
         self._is_in_an_engine = False
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()
@@ -78,7 +79,7 @@ class LoopFollower:
 
     def end(self, error: BaseException | None) -> None:
         """The process is ending, by that error if it is known."""
-        if not self._is_measured_by_another:
+        if not self._is_measured_by_another and not self.is_a_fork_of_a_rank:
             self._guard.run(self._end, error)
         self._turn_off()
 
@@ -285,5 +286,5 @@ class LoopFollower:
         """A fork is a new rank only if this process has measured nothing."""
         self._lock = threading.RLock()
         if self.recorder:
-            self._is_measured_by_another = True
+            self.is_a_fork_of_a_rank = True
             self._turn_off()

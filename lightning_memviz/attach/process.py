@@ -66,7 +66,14 @@ class Attachment:
 
         return LoopFollower(self.options, self.folder)
 
-    def watch_the_exit(self) -> None:
+    def cause_of_an_exit(self, status: object) -> BaseException | None:
+        """Hydra and torch's spawn catch the script's error, print it, and exit."""
+        _, error, _ = sys.exc_info()
+        return error
+
+    # ---- The exit
+
+    def _watch_the_exit(self) -> None:
         # What a thread pool imports cannot be imported once Python has begun to exit, and our report needs it.
         for name in ("thread", "process"):
             import_module(f"concurrent.futures.{name}")
@@ -78,13 +85,12 @@ class Attachment:
     def _attach_to_torch(self) -> None:
         settings.note(settings.TORCH)
         self.loop = self.new_loop()
-        self.watch_the_exit()
+        self._watch_the_exit()
 
     def _note_exit(self, status: Any = None) -> None:
-        """Hydra and torch's spawn catch the script's error, print it, and exit."""
         self._exit_cause = None
         if status:
-            _, self._exit_cause, _ = sys.exc_info()
+            self._exit_cause = self.cause_of_an_exit(status)
 
     def _at_exit(self, *, threads_may_run: bool = False) -> None:
         uncaught = getattr(sys, "last_value", None)

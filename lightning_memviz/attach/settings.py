@@ -31,9 +31,14 @@ class Settings(NamedTuple):
     process: int  # the id of the one that `run` has become
 
     def environment(self) -> dict[str, str]:
-        """Returns the variables to add. PYTHONPATH reaches a Python that has not read our `.pth` file."""
-        paths = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
-        return {"PYTHONPATH": os.pathsep.join(paths), VARIABLE: json.dumps(self).encode().hex(), _NOTES: self.notes}
+        """Returns the variables to add."""
+        return {**way_into_each_python(self.notes), VARIABLE: json.dumps(self).encode().hex()}
+
+
+def way_into_each_python(notes: str) -> dict[str, str]:
+    """PYTHONPATH reaches a Python that has not read our `.pth` file. If it lacks the package, it tells ``notes``."""
+    paths = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths), _NOTES: notes}
 
 
 def read() -> Settings | None:

@@ -147,13 +147,14 @@ def _add_plan(commands: _Commands) -> None:
         "plan --gpu H100 train.py --batch-size 8",
         "plan --gpu A100-40GB --largest 1:256 train.py --batch-size {}",
         "plan --gpu A100-40GB --gpus 4 --fix train.py",
-        "plan --gpus 8 -m project.cli fit --config large.yaml",
+        "plan --gpu all torchrun --nproc-per-node 8 train.py",
+        "plan job.sbatch",
     )
-    sub.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
-    sub.add_argument("--gpu", metavar="NAME", help="such as T4, A100-80GB or B200 (default: H100)")
+    sub.usage = "%(prog)s [options] (SCRIPT | -m MODULE | PROGRAM) [ARGS...]"
+    sub.add_argument("--gpu", metavar="NAME", help="such as B200, or T4,A100-80GB, or all (default: H100)")
     sub.add_argument("--memory", metavar="SIZE", help=f"in place of the card's own. {_SIZES}")
     sub.add_argument(
-        "--gpus", metavar="N", type=int, default=1, help='the world size, or what devices="auto" finds (default: 1)'
+        "--gpus", metavar="N", type=int, help='the world size, or what devices="auto" finds (default: as launched)'
     )
     sub.add_argument("--allowance", metavar="SIZE", help="for the CUDA context and NCCL (default: the card's range)")
     sub.add_argument("--like", metavar="RUN", help="take the card and the allowance from a real run")

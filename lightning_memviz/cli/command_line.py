@@ -1,20 +1,26 @@
-"""This module turns the words after `run` into the command that they stand for."""
+"""This module turns the words after `run` or `plan` into the command that they stand for."""
 
 import ast
+import itertools
 import os
+import re
 import shutil
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Collection
 from pathlib import Path
 
+from lightning_memviz.attach import notebook
 from lightning_memviz.errors import MemvizError
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyz")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")  # as in CUDA_VISIBLE_DEVICES=0,1 python train.py
 _SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".pbs")
 
 
-def command_of(arguments: Namespace) -> list[str]:
+def command_of(arguments: Namespace, provided: Collection[str] = ()) -> list[str]:
+    """``provided`` has the programs that the command will find, though this machine may lack them."""
     words = [*(arguments.module or ()), *arguments.script]
     if words[:1] == ["--"]:
         del words[0]
@@ -25,7 +31,23 @@ def command_of(arguments: Namespace) -> list[str]:
         )
     if arguments.module is not None:
         return [sys.executable, "-m", *words]
-    return [*_starter_of(words[0]), *words[1:]]
+    variables = list(itertools.takewhile(_ASSIGNMENT.match, words[:-1]))
+    program, *rest = words[len(variables) :]
+    starter = [program]
+    if "sbatch" in provided and _is_a_batch_script(program):
+        starter = ["sbatch", program]
+    elif program not in provided:
+        starter = _starter_of(program)
+    if variables:
+        return ["env", *variables, *starter, *rest]
+    return [*starter, *rest]
+
+
+def _is_a_batch_script(word: str) -> bool:
+    if not os.path.isfile(word) or word.endswith(_PYTHON_SUFFIXES):
+        return False
+    with open(word, "rb") as content:
+        return b"\n#SBATCH" in b"\n" + content.read(2**14)
 
 
 def _starter_of(word: str) -> list[str]:
@@ -42,6 +64,9 @@ def _starter_of(word: str) -> list[str]:
         word = program
     if not os.path.exists(word):
         raise MemvizError(f"{word}: no such script or program")
+    if word.endswith(".ipynb"):
+        notebook.check(word)
+        return [sys.executable, "-m", notebook.__name__, word]
     if word.endswith(_PYTHON_SUFFIXES) or not os.path.isfile(word):  # a look into a pipe would use it up
         return [sys.executable, word]
     if shebang := _shebang_of(word):

@@ -27,6 +27,10 @@ class Framework:
     def prepare_plan(self, run: "PlannedRun") -> None:
         """Makes the framework work on the stand-in, save nothing, and reach all of its work within a few steps."""
 
+    def loads_weights_once(self) -> bool:
+        """Tells whether only the first rank of this job holds the weights in the host's memory."""
+        return False
+
 
 def is_running(*modules: str) -> bool:
     """Tells whether a function of one of those modules has led to this call."""

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 UPDATE = Target("deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step", "count DeepSpeed's steps")
 KERNELS = Target("deepspeed.ops.op_builder.builder", "OpBuilder.load", "skip compiling kernels that would do nothing")
+SLOTS = Target("deepspeed.launcher.runner", "parse_inclusion_exclusion", "find the GPUs that it is asked for")
+_MOST_SLOTS = 16
 OVERFLOW_CHECKS = [
     Target(f"deepspeed.runtime.{module}", f"{owner}.has_overflow", "keep made-up gradients from seeming to overflow")
     for module, owner in (
@@ -49,3 +51,10 @@ class DeepSpeedEngine(Framework):
         patching.wrap(KERNELS, lambda *args, **kwargs: Inert())
         for target in OVERFLOW_CHECKS:
             patching.wrap(target, lambda *args, **kwargs: False)
+        patching.before(SLOTS, _give_enough_slots)
+
+
+def _give_enough_slots(resource_pool: dict[str, int], inclusion: str, exclusion: str) -> None:
+    """`deepspeed --include localhost:4,5` names GPUs that it must find."""
+    if inclusion.startswith("localhost:"):
+        resource_pool["localhost"] = _MOST_SLOTS

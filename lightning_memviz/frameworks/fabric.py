@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +37,7 @@ class PlannedDevices:
 
     def __init__(self, package: str, connector_module: str, connector: str) -> None:
         self._package = package
-        self._gpus = self._gpus_a_node = 1
+        self._gpus_a_node = 0  # until a Trainer has chosen its devices
         purpose, accelerator = "plan any number of GPUs", f"{package}.accelerators.cuda"
         module = f"{package}.{connector_module}"
         self._choice = Target(module, f"{connector}._set_parallel_devices_and_init_accelerator", purpose)
@@ -43,18 +45,20 @@ class PlannedDevices:
         self._parsing = Target(accelerator, "CUDAAccelerator.parse_devices", purpose)
         self._count = Target(accelerator, "CUDAAccelerator.auto_device_count", purpose)
 
-    def apply(self, gpus: int) -> None:
-        self._gpus = self._gpus_a_node = gpus
-        patching.wrap(self._choice, self._choose_devices)
-        patching.wrap(self._cluster, self._choose_no_cluster)
-        patching.wrap(self._parsing, self._parse_devices)
-        patching.wrap(self._count, lambda count: self._gpus_a_node)
+    def apply(self, visible_gpus: Callable[[], int]) -> None:
+        def found() -> int:
+            return self._gpus_a_node or visible_gpus()
 
-    def _choose_devices(self, choose: Function, connector: Any) -> None:
+        patching.wrap(self._choice, partial(self._choose_devices, visible_gpus))
+        patching.wrap(self._cluster, self._choose_no_cluster)
+        patching.wrap(self._parsing, lambda parse, devices: _parse_devices(parse, devices, found()))
+        patching.wrap(self._count, lambda count: found())
+
+    def _choose_devices(self, visible_gpus: Callable[[], int], choose: Function, connector: Any) -> None:
         nodes = connector._num_nodes_flag
-        self._gpus_a_node = self._gpus
-        if self._gpus > MAX_GPUS_A_NODE and not self._gpus % nodes:
-            self._gpus_a_node = self._gpus // nodes
+        self._gpus_a_node = visible_gpus()
+        if self._gpus_a_node > MAX_GPUS_A_NODE and not self._gpus_a_node % nodes:
+            self._gpus_a_node //= nodes
         choose(connector)
         count = len(connector._parallel_devices)
         if isinstance(connector.accelerator, import_module(f"{self._package}.accelerators").CUDAAccelerator):
@@ -68,19 +72,20 @@ class PlannedDevices:
             connector._strategy_flag.cluster_environment = None
         return import_module(f"{self._package}.plugins.environments").LightningEnvironment()
 
-    def _parse_devices(self, parse: Function, devices: Any) -> Any:
-        """Lightning's own function refuses more devices than it can find."""
-        if isinstance(devices, str) and "," in devices:
-            devices = [int(each) for each in devices.split(",") if each.strip()]
-        elif isinstance(devices, str):
-            devices = int(devices)
-        if devices == -1:
-            devices = self._gpus_a_node
-        if isinstance(devices, int) and devices > 0:
-            return list(range(devices))
-        if devices and not isinstance(devices, int):
-            return list(devices)
-        return parse(devices)
+
+def _parse_devices(parse: Function, devices: Any, found: int) -> Any:
+    """Lightning's own function refuses more devices than it can find."""
+    if isinstance(devices, str) and "," in devices:
+        devices = [int(each) for each in devices.split(",") if each.strip()]
+    elif isinstance(devices, str):
+        devices = int(devices)
+    if devices == -1:
+        devices = found
+    if isinstance(devices, int) and devices > 0:
+        return list(range(devices))
+    if devices and not isinstance(devices, int):
+        return list(devices)
+    return parse(devices)
 
 
 DEVICES = [PlannedDevices(package, "connector", "_Connector") for package in PACKAGES]
@@ -104,13 +109,13 @@ class Fabric(Framework):
     @override
     def prepare_plan(self, run: "PlannedRun") -> None:
         folder = run.scratch / "logs"
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         for target in LOGGERS:
             patching.replace(target, lambda new: lambda kind, *args, **kwargs: _SilentLogger(kind, str(folder)))
         for target in LAUNCHES:
             patching.wrap(target, _launch_here)
         for devices in DEVICES:
-            devices.apply(run.request.gpus)
+            devices.apply(run.visible_gpus)
 
     def _note_fabric(self, *args: Any, **kwargs: Any) -> None:
         self._has_been_made = True

@@ -1,6 +1,9 @@
 """A loop that is written with torch alone. `attach/batch_finder.py` has the rules that follow it."""
 
 import os
+import subprocess
+import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_memviz.plan.worker.planned_run import PlannedRun
 
 SPAWNS = [Target("torch.multiprocessing", name, "plan rank 0 alone") for name in ("spawn", "start_processes")]
+TORCHRUN = Target("torch.distributed.launcher.api", "launch_agent", "plan rank 0 alone")
 
 
 class PlainLoop(Framework):
@@ -26,6 +30,22 @@ class PlainLoop(Framework):
     def prepare_plan(self, run: "PlannedRun") -> None:
         for target in SPAWNS:
             patching.wrap(target, _spawn_here)
+        patching.wrap(TORCHRUN, partial(_launch_the_first_rank, run))
+
+
+def _launch_the_first_rank(
+    run: "PlannedRun", launch: Function, config: Any, entrypoint: Any, args: list[Any], *_: Any, **__: Any
+) -> dict[int, Any]:
+    """Takes the place of torchrun's agent, which would wait for the other nodes. Accelerate launches through it too."""
+    run.become_the_first_rank(config.max_nodes * config.nproc_per_node, config.nproc_per_node)
+    os.environ.update(TORCHELASTIC_RUN_ID=str(config.run_id), TORCHELASTIC_RESTART_COUNT="0")
+    if callable(entrypoint):
+        return {0: patching.pass_on(entrypoint, *args)}
+    arguments = [str(each).replace("${local_rank}", "0") for each in args]
+    status = patching.pass_on(subprocess.call, [entrypoint, *arguments])
+    if status:
+        sys.exit(status)
+    return {0: None}
 
 
 def _spawn_here(spawn: Function, fn: Function, args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:

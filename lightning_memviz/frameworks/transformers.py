@@ -1,6 +1,7 @@
 """The Trainer of Hugging Face's transformers, and those that are built on it, such as TRL's."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 STEP_END = Target("transformers.trainer_callback", "DefaultFlowCallback.on_step_end", "make a plan evaluate early")
 BATCH = Target("transformers.trainer", "Trainer.training_step", "skip most accumulated batches in a plan")
+HUB_KERNEL = Target(
+    "kernels._internals.layer.layer", "_get_layer_memoize", "plan without a kernel that is absent", is_optional=True
+)
 
 
 class Transformers(Framework):
@@ -30,6 +34,16 @@ class Transformers(Framework):
         planned = _PlannedTrainer(run)
         patching.after(STEP_END, planned.after_step)
         patching.wrap(BATCH, planned.take_batch)
+        patching.wrap(HUB_KERNEL, partial(_load_a_kernel, run))
+
+
+def _load_a_kernel(run: "PlannedRun", load: Function, repository: Any, layer: type, *args: Any, **kwargs: Any) -> Any:
+    """transformers keeps its own code if the kernel's file is missing, but fails if the hub cannot be asked."""
+    try:
+        return load(repository, layer, *args, **kwargs)
+    except (OSError, ValueError) as error:
+        run.note(NoteKind.LACKS_HUB_KERNEL, getattr(layer, "kernel_layer_name", layer.__name__))
+        raise FileNotFoundError(str(error)) from error
 
 
 class _PlannedTrainer:
@@ -46,6 +60,7 @@ class _PlannedTrainer:
         script = self._run.result.script
         script.is_mixed = args.bf16 or args.fp16
         script.accumulation = args.gradient_accumulation_steps
+        self._run.note_accumulation(args.gradient_accumulation_steps)
         script.batch_sizes = {TRAIN: args.per_device_train_batch_size, VALIDATE: args.per_device_eval_batch_size}
 
     def take_batch(self, take: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

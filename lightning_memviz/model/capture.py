@@ -165,6 +165,8 @@ class Setup:
     neighbour_bytes: int | None = None  # the most that other processes held on the GPU; None if it was not measured
     hides_neighbours: bool = False  # the driver was asked, and could not tell
     max_reserved_bytes: int = 0  # of the whole run, by the allocator's counter
+    distribution: list[str] = field(default_factory=list)  # such as "FSDP2" and "tensor parallel"
+    is_sharded: bool = False  # by FSDP or ZeRO, so that each rank needs less when there are more
 
 
 @dataclass

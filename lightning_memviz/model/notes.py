@@ -32,6 +32,10 @@ class NoteKind(str, Enum):
     LACKS_CUDNN = "lacks_cudnn"
     CUDNN_GAP = "cudnn_gap"  # name: "benchmark", "recurrent" or "batch norm"
     VALUE_READ = "value_read"  # line; name: "guess", "largest size", "uneven choice" or "true value"
+    MADE_UP_WEIGHTS = "made_up_weights"  # name: the model's name or folder
+    LACKS_HUB_KERNEL = "lacks_hub_kernel"  # name: the layer's class
+    READS_THE_CARD = "reads_the_card"  # name: what asked for the card's memory
+    UNREACHABLE_PYTHON = "unreachable_python"  # name: its path, and the error of the import
     # The isolation
     DISCARDED_FILE = "discarded_file"  # name: the path
     REFUSED_CONNECTION = "refused_connection"  # name: the host; number: the port; line

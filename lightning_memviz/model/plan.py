@@ -6,6 +6,8 @@ from typing import Literal
 from lightning_memviz.model.failure import FailedAllocation
 from lightning_memviz.model.notes import Note, NoteKind
 
+Verdict = Literal["fits", "tight", "does_not_fit"]
+
 
 @dataclass(frozen=True)
 class Allowance:
@@ -38,6 +40,25 @@ class DataScan:
 
 
 @dataclass(frozen=True)
+class PlannedJob:
+    """These settings were seen in the planned run."""
+
+    weights_dtype: str  # of most of their bytes; empty if nothing was trained
+    compute_dtype: str  # of most products of matrices; empty if there were none
+    batch_size: int  # for one GPU; 0 if no DataLoader gave it
+    accumulation: int
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """This is the most that the real job would hold in the host's memory, without its DataLoaders' workers."""
+
+    rank_bytes: int
+    ranks_on_the_node: int
+    node_bytes: int
+
+
+@dataclass(frozen=True)
 class Edit:
     """An edit is one change to a script."""
 
@@ -62,6 +83,29 @@ class Fix:
     by_category: list[int] = field(default_factory=list)
     world_size: int = 1
     dirpath: str = ""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fit is the verdict for one card and one number of GPUs."""
+
+    world_size: int
+    verdict: Verdict
+    reserved_bytes: int
+    spare_bytes: int  # negative if it is short
+
+
+@dataclass
+class CardRow:
+    """This is one row of the table of `plan --gpu A,B`."""
+
+    gpu: str
+    capacity_bytes: int
+    as_launched: Fit | None = None
+    failure: str = ""  # why there is no plan for this card
+    fewest: Fit | None = None  # of a sharded job, if any number of GPUs fits
+    fix: Fix | None = None
+    lacks_kernels: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +134,8 @@ class Plan:
     communicators: int = 0  # of NCCL
     failed_allocation: FailedAllocation | None = None  # at the real capacity
     scans: list[DataScan] = field(default_factory=list)
+    job: PlannedJob | None = None
+    host: HostMemory | None = None
 
     @property
     def is_verbatim(self) -> bool:
@@ -100,7 +146,7 @@ class Plan:
         return any(note.kind is kind for note in self.notes)
 
     @property
-    def verdict(self) -> Literal["fits", "tight", "does_not_fit"]:
+    def verdict(self) -> Verdict:
         if not self.fits:
             return "does_not_fit"
         if self.allowance_bytes < self.safe_allowance_bytes:

@@ -85,21 +85,36 @@ GPUS = (
     _gpu("H100", "NVIDIA H100 80GB HBM3", 90, 132, 79.10, (0.6, 0.8), _NVLINK_SHARP),
     # ali-vilab/VACE#56
     _gpu("H100-NVL", "NVIDIA H100 NVL", 90, 132, 93.00, (0.6, 0.8), _NVLINK),
-    # This and the next: ai-bot-pro/achatbot, deploy/modal/src/llm/vllm/vlm/skywork_r1v.py. The context is the H100's.
+    # This and the B200: ai-bot-pro/achatbot, deploy/modal/src/llm/vllm/vlm/skywork_r1v.py. The context is the H100's.
     _gpu("H200", "NVIDIA H200", 90, 132, 139.80, (0.6, 0.8), _NVLINK_SHARP),
+    # It has the H200's chip and memory, with the links of the H100 NVL. No message of its own was found.
+    _gpu("H200-NVL", "NVIDIA H200 NVL", 90, 132, 139.80, (0.6, 0.8), _NVLINK),
     _gpu("B200", "NVIDIA B200", 100, 148, 178.35, (0.7, 0.9), _NVLINK_SHARP),
 )
-_ALIASES = {"a100": "a10040gb", "v100": "v10016gb", "h10080gb": "h100"}  # the smaller card, so that a fit is safe
+_MEMORY = re.compile(r"(?:(?<=[\s_(-])|(?<=[av]100))(\d{2,3})[\s_-]?g(?:i?b)?\)?(?![a-z0-9])")
+_FILLER = re.compile(r"nvidia|tesla|geforce|rtx|sxm\d?(?!\d)|pci-?e|hbm\d?e?|mega|tensor core|gpu|[\s_-]")
+_LEAST_SHARE = 0.88  # of its advertised memory that CUDA reports for any of the cards
+
+
+def find_gpus(names: str) -> list[Gpu]:
+    """Takes "all", or names with commas between them."""
+    if names.strip().lower() == "all":
+        return sorted(GPUS, key=lambda gpu: gpu.capacity)
+    return list(dict.fromkeys(find_gpu(name.strip()) for name in names.split(",")))
 
 
 def find_gpu(name: str) -> Gpu:
-    """Returns the card of that name.
+    """Returns the card of that name. Without its memory, a name means the smaller card, so that a fit is safe.
 
-    Case, separators and the maker's words do not matter: `NVIDIA A100-SXM4-80GB` is `a100-80gb`.
+    Case, separators and the maker's words do not matter: `NVIDIA A100-SXM4-80GB` is `a100 80g`.
     """
-    wanted = _key(name)
+    model, gigabytes = _model_and_memory(name)
     for gpu in GPUS:
-        if _key(gpu.name) == _key(_ALIASES.get(wanted, wanted)):
+        own_model, _ = _model_and_memory(gpu.name)
+        if not gigabytes and own_model == model:
+            return gpu
+        has_that_memory = _LEAST_SHARE * gigabytes <= gpu.capacity / GIB <= gigabytes
+        if has_that_memory and own_model in (model, f"{model}nvl"):
             return gpu
     known = ", ".join(gpu.name for gpu in GPUS)
     raise MemvizError(f"unknown GPU {name!r}. For another card, give the nearest and --memory. Known: {known}")
@@ -113,5 +128,10 @@ def gpu_of(card: Card) -> Gpu:
     return replace(near, name=card.name, card=card)
 
 
-def _key(name: str) -> str:
-    return re.sub(r"nvidia|tesla|geforce|rtx|sxm\d?(?!\d)|pcie|hbm\d?e?|[\s_-]", "", name.lower())
+def _model_and_memory(name: str) -> tuple[str, int]:
+    """The memory is in gigabytes, and 0 if the name has none."""
+    memory = _MEMORY.search(name.lower())
+    model = _FILLER.sub("", _MEMORY.sub("", name.lower())).replace("(", "")
+    if not memory:
+        return model, 0
+    return model, int(memory[1])

@@ -1,32 +1,43 @@
-"""Runs the script once, in a worker process on the stand-in."""
+"""Runs the command once on the stand-in, and reads what the process that trained has left."""
 
-import contextlib
 import os
 import re
 import runpy
+import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from lightning_memviz import debug
+from lightning_memviz.attach import settings
 from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.notes import Note, NoteKind
-from lightning_memviz.plan import overlay, standin, watching
-from lightning_memviz.plan.protocol import CAPTURE_FILE, HEARTBEAT_FILE, OUTPUT_FILE, Request, Result
-from lightning_memviz.plan.servers import Server
+from lightning_memviz.plan import cluster, overlay, standin
+from lightning_memviz.plan.protocol import (
+    HEARTBEAT_FILE,
+    OUTPUT_FILE,
+    RUN_FOLDER,
+    UNREACHABLE_FILE,
+    Request,
+    Result,
+    noted_on_the_way,
+)
+from lightning_memviz.plan.watching import Watch
 from lightning_memviz.plan.workspace import Workspace
 from lightning_memviz.report.sentences.notes import sentences
 from lightning_memviz.store import codec
 
 _MAX_PATHS = 1000
+_MAX_CAUSE = 200  # characters
+_ERROR = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 _DENIED = re.compile(r"(?i)(: |\] )permission denied($|: | \(os error)")
 _FIXED = {
     "CUDA_VISIBLE_DEVICES": "",  # should anything reach a real driver, it finds no GPU
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or an early `is_available` would leave no fork a device
     "STANDIN_IS_PLAN": "1",
     "PYTHONHASHSEED": "0",
     "PYTHONDONTWRITEBYTECODE": "1",
@@ -39,12 +50,22 @@ _FIXED = {
     "TORCH_NCCL_RANKS_PER_ROOT": str(2**30),
     **dict.fromkeys(("TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_DIST_INIT_BARRIER"), "0"),
 }
+# A plan may be made inside another job, whose ranks are not those of the planned one.
+_OF_ANOTHER_JOB = re.compile(r"(SLURM|OMPI_COMM|PMI|TORCHELASTIC)_.*|(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)")
 
 
 class ScriptFailed(MemvizError):
     def __init__(self, message: str, output: str) -> None:
         super().__init__(message)
         self.output = output
+
+
+def cause_of(error: MemvizError) -> str:
+    """Returns why there is no plan in one short line, which is the script's own error if it has one."""
+    lines = [str(error)]
+    if isinstance(error, ScriptFailed):
+        lines += _ERROR.findall(error.output)[:1] or error.output.strip().splitlines()
+    return lines[-1][:_MAX_CAUSE]
 
 
 @dataclass
@@ -60,55 +81,70 @@ def check_machine() -> None:
     if not spec or not spec.origin:
         raise MemvizError("a plan needs torch, and it is not installed")
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))  # importing torch would take seconds
-    if str(build["cuda"]).partition(".")[0] not in ("12", "13"):
-        kind = "a CPU build"
-        if build["cuda"]:
-            kind = f"for CUDA {build['cuda']}"
-        elif build.get("hip"):
-            kind = "for ROCm"
-        raise MemvizError(
-            f"a plan needs a CUDA 12 or CUDA 13 build of torch, and torch {build['__version__']} is {kind}. "
-            "A CUDA build installs and plans without a GPU."
-        )
+    if str(build["cuda"]).startswith(("12.", "13.")):
+        return
+    kind = "a CPU build"
+    if build["cuda"]:
+        kind = f"for CUDA {build['cuda']}"
+    elif build.get("hip"):
+        kind = "for ROCm"
+    raise MemvizError(
+        f"a plan needs a CUDA 12 or CUDA 13 build of torch, and torch {build['__version__']} is {kind}. "
+        "A CUDA build installs and plans without a GPU."
+    )
+
+
+def run_command(request: Request, workspace: Workspace, tell: Callable[[str], None]) -> int | None:
+    """Returns the command's exit status, or None if one of its processes has given the final result."""
+    folder = workspace.scratch / RUN_FOLDER
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    request.save(folder)
+    for name in (UNREACHABLE_FILE, HEARTBEAT_FILE):
+        (folder / name).touch()
+    started = workspace.start(request.command, _environment(request, workspace), folder / OUTPUT_FILE)
+    watch = Watch(started, folder, workspace.processes, tell)
+    try:
+        watch.until_the_end()
+    finally:
+        workspace.end(started, has_exited=watch.status is not None)
+    if Result.is_final_in(folder):
+        return None
+    return watch.status
 
 
 def run_worker(request: Request, workspace: Workspace, tell: Callable[[str], None]) -> WorkerRun:
-    gpu = request.machine.gpu
-    with tempfile.TemporaryDirectory(dir=workspace.scratch, ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        request.save(folder)
-        env = {
-            **os.environ,
-            **standin.environment(overlay.LIBRARY),
-            **workspace.overlay.environment(),
-            **_FIXED,
-            "STANDIN_NAME": gpu.card.name,
-            "STANDIN_BYTES": str(gpu.capacity),
-            "STANDIN_CAPABILITY": str(gpu.card.capability),
-            "STANDIN_MULTIPROCESSORS": str(gpu.card.multiprocessors),
-            "STANDIN_DEVICES": str(request.gpus),
-            "TORCHINDUCTOR_CACHE_DIR": str(workspace.scratch / "inductor"),
-            "TRITON_CACHE_DIR": str(workspace.scratch / "kernels"),
-        }
-        of_this_run = {
-            "STANDIN_STRETCHES": str(int(request.stretches)),
-            "STANDIN_HEARTBEAT": str(folder / HEARTBEAT_FILE),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-        }
-        if "expandable_segments" in request.changes.names:
-            name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in env else "PYTORCH_CUDA_ALLOC_CONF"
-            env[name] = ",".join(filter(None, [env.get(name), "expandable_segments:True"]))
-        status = _run(workspace.server(env, folder / OUTPUT_FILE), folder, of_this_run, workspace, tell)
-        result, output = Result.load(folder), (folder / OUTPUT_FILE).read_text(errors="replace")
-        _show_the_log(output, tell)
-        blocked = _what_was_blocked(output, workspace)
-        _raise_if_failed(result, status, output, blocked)
-        assert result
-        discarded = workspace.overlay.changed()[:_MAX_PATHS]
-        result.notes += [*blocked, *(Note(NoteKind.DISCARDED_FILE, path) for path in discarded)]
-        if not (folder / CAPTURE_FILE).exists():
-            return WorkerRun(result, None)
-        return WorkerRun(result, codec.decode((folder / CAPTURE_FILE).read_bytes()))
+    status = run_command(request, workspace, tell)
+    folder = workspace.scratch / RUN_FOLDER
+    output = (folder / OUTPUT_FILE).read_text(errors="replace")
+    _show_the_log(output, tell)
+    blocked = _what_was_blocked(output, workspace)
+    result = _checked(Result.load(folder), status, output, [*blocked, *_unreachable_pythons(folder)])
+
+    discarded = workspace.overlay.changed()[:_MAX_PATHS]
+    result.notes += [*noted_on_the_way(workspace.scratch), *blocked]
+    result.notes += [Note(NoteKind.DISCARDED_FILE, path) for path in discarded]
+    workspace.shared_modules = result.shared_modules
+    if not result.capture_file:
+        return WorkerRun(result, None)
+    return WorkerRun(result, codec.decode((folder / result.capture_file).read_bytes()))
+
+
+def _environment(request: Request, workspace: Workspace) -> dict[str, str]:
+    """It is the same for all runs that can share a server. So the request's file tells each process of the card."""
+    scratch = workspace.scratch
+    env = {name: value for name, value in os.environ.items() if not _OF_ANOTHER_JOB.fullmatch(name)}
+    env |= standin.environment(overlay.LIBRARY)
+    env |= workspace.overlay.environment()
+    env |= settings.way_into_each_python(str(scratch / RUN_FOLDER / UNREACHABLE_FILE))
+    env |= _FIXED
+    env["PATH"] = os.pathsep.join([str(scratch / cluster.PROGRAMS_FOLDER), env.get("PATH", os.defpath)])
+    env["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / RUN_FOLDER / "inductor")
+    env["TRITON_CACHE_DIR"] = str(scratch / "kernels")
+    if "expandable_segments" in request.changes.names:
+        name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in env else "PYTORCH_CUDA_ALLOC_CONF"
+        env[name] = ",".join(filter(None, [env.get(name), "expandable_segments:True"]))
+    return env
 
 
 def _show_the_log(output: str, tell: Callable[[str], None]) -> None:
@@ -122,39 +158,41 @@ def _what_was_blocked(output: str, workspace: Workspace) -> list[Note]:
     return [*workspace.overlay.journal.blocked(), *(Note(NoteKind.REFUSED_WRITE, write) for write in writes)]
 
 
-def _raise_if_failed(result: Result | None, status: int, output: str, blocked: list[Note]) -> None:
-    advice = sentences(blocked)
-    if not result:
-        raise ScriptFailed(" ".join([_how_it_died(status), *advice]), output)
-    if result.ending == "script failed":
-        told = ["the script failed, so there is no plan.", *advice, result.message]
-        raise ScriptFailed(" ".join(told).strip(), output)
-    if result.ending == "refused":
-        raise MemvizError(". ".join([result.message, *advice]))
-
-
-def _how_it_died(status: int) -> str:
-    if status >= 0:
-        return f"the script exited with status {status} before the plan was made."
-    message = f"the script was killed by {signal.Signals(-status).name} before the plan was made."
-    if status == -signal.SIGKILL:
-        return f"{message} The host may have run out of memory."
-    return message
-
-
-def _run(server: Server, folder: Path, env: dict[str, str], workspace: Workspace, tell: Callable[[str], None]) -> int:
-    if (worker := server.fork(folder, env)) is None:
-        return server.process.wait()
-    with workspace.running(worker):
-        try:
-            return watching.wait(server, worker, folder, tell)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(worker, signal.SIGKILL)  # with its DataLoader's workers
-
-
 def _refused_in(output: str, workspace: Workspace) -> list[str]:
     """The kernel tells only the program that it refuses. So these are that program's own words, with the path."""
     known = [os.path.basename(path) for path in workspace.overlay.refused()]
     lines = (line.strip() for line in output.splitlines() if _DENIED.search(line))
     return [f'"{line}"' for line in dict.fromkeys(lines) if not any(name in line for name in known)]
+
+
+def _unreachable_pythons(folder: Path) -> list[Note]:
+    events = settings.noted(str(folder / UNREACHABLE_FILE)) or {}
+    return [Note(NoteKind.UNREACHABLE_PYTHON, detail) for detail in events.values()]
+
+
+def _checked(result: Result | None, status: int | None, output: str, obstacles: list[Note]) -> Result:
+    """Returns the result, or raises why there is no plan. One that is not final counts if the command succeeded."""
+    advice = sentences(obstacles)
+    if result and result.ending == "script failed":
+        raise _failure([*advice, result.message], output)
+    if status and status < 0:
+        raise ScriptFailed(" ".join([_how_it_was_killed(-status), *advice]), output)
+    if status:
+        raise _failure([f"It exited with status {status}.", *advice], output)
+    if not result:
+        reason = "the script ended without calling fit on a Lightning Trainer, or any model outside one"
+        raise ScriptFailed(". ".join([reason, *advice]), output)
+    if result.ending == "refused":
+        raise MemvizError(". ".join([result.message, *advice]))
+    return result
+
+
+def _failure(explanations: list[str], output: str) -> ScriptFailed:
+    return ScriptFailed(" ".join(["the script failed, so there is no plan.", *explanations]).strip(), output)
+
+
+def _how_it_was_killed(number: int) -> str:
+    message = f"the script was killed by {signal.Signals(number).name} before the plan was made."
+    if number == signal.SIGKILL:
+        return f"{message} The host may have run out of memory."
+    return message

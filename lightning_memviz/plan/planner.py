@@ -1,5 +1,6 @@
 """Turns runs of the script into a plan: a capture with its verdict and notes."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.notes import Note, NoteKind, of_kind
 from lightning_memviz.model.plan import Plan, ValueSearch
+from lightning_memviz.plan.host_limit import HostIsFull
 from lightning_memviz.plan.launch import WorkerRun, run_worker
 from lightning_memviz.plan.protocol import Request, Result, Script
 from lightning_memviz.plan.search import Trial, largest_that_fits
@@ -56,13 +58,30 @@ class Planner:
                 run = exact
         return self._capture_of(run, high=True)
 
+    def for_another(self, **changes: Any) -> "Planner":
+        """Returns a planner for another card or number of GPUs. ``changes`` are to the request."""
+        return dataclasses.replace(self, request=dataclasses.replace(self.request, **changes))
+
+    def run_without_a_limit(self) -> WorkerRun:
+        """The run keeps its allocations, until the next such run."""
+        return self._run(keeps_allocations=True)
+
+    def plan_from(self, run: WorkerRun) -> Capture:
+        """Takes a run on another card that makes the same allocations. It must never have filled this card."""
+        gpu, result = self.request.machine.gpu, copy.deepcopy(run.result)
+        result.allowance = self.request.machine.allowance(result.communicators, uses_all_to_all=result.uses_all_to_all)
+        result.notes = [_about(gpu.name, note) for note in result.notes]
+        capture = self._capture_of(WorkerRun(result, copy.deepcopy(run.capture)), high=True)
+        capture.setup.card = gpu.card
+        return capture
+
     def largest(self, low: int, high: int, tell: Callable[[int, Capture | None], None]) -> Capture:
         plans: dict[int, Capture] = {}
 
         def attempt(value: int) -> Trial:
             try:
-                filled = [each.replace(PLACEHOLDER, str(value)) for each in self.request.arguments]
-                plans[value] = capture = self.attempt(arguments=filled)
+                filled = [each.replace(PLACEHOLDER, str(value)) for each in self.request.command]
+                plans[value] = capture = self.attempt(command=filled)
             except NoBatch:  # the data set is smaller than one batch
                 if value == low:
                     raise
@@ -107,8 +126,8 @@ class Planner:
         has_earlier_files = bool(overlay.changed()) and not self.starts_afresh
         try:
             return run_worker(request, self.workspace, self.tell)
-        except MemvizError:
-            if not has_earlier_files:
+        except MemvizError as error:
+            if not has_earlier_files or isinstance(error, HostIsFull):
                 raise
         self.starts_afresh = True
         return self._run_on_earlier_files(request)
@@ -133,6 +152,8 @@ class Planner:
             communicators=result.communicators,
             failed_allocation=failed.failed_allocation if failed else None,
             scans=result.scans,
+            job=result.job,
+            host=result.host,
         )
         capture.setup.capacity_bytes, capture.finished = self._capacity, True
         for trace in capture.traces:
@@ -155,6 +176,12 @@ def _notes_of(result: Result, failed: Result | None, *, fits: bool) -> list[Note
     if result.ending != "planned":
         notes.append(Note(NoteKind.CUT_SHORT))
     return notes
+
+
+def _about(card: str, note: Note) -> Note:
+    if note.kind is NoteKind.LACKS_KERNELS:
+        return Note(note.kind, card)
+    return note
 
 
 def _allowance_of(result: Result, high: bool) -> int:

@@ -17,7 +17,7 @@ from lightning_memviz.report.sentences.budget import way_to_fit, where_it_would_
 from lightning_memviz.report.sentences.failure import UNKNOWN_NEIGHBOURS, about_neighbours, like_tensors
 from lightning_memviz.report.sentences.plan import outside_torch
 from lightning_memviz.report.sentences.savings import waiting_on_the_host
-from lightning_memviz.report.sentences.verdict import plan_verdict
+from lightning_memviz.report.sentences.verdict import on_the_host, plan_verdict
 
 _BAR = 24  # characters, for the whole peak
 _LABEL_WIDTH = 13  # that of "communication", the longest category
@@ -220,7 +220,7 @@ def _categories(batch: TracedBatch) -> list[str]:
 
 def _reserved(job: Job, batch: TracedBatch) -> list[str]:
     if job.plan:
-        return [_reserved_in_a_plan(job.plan)]
+        return [_reserved_in_a_plan(job.plan), *(f"  {line}" for line in on_the_host(job.plan))]
     reserved = batch.run_reserved
     if reserved is None or job.failure:  # the post-mortem has the figures of its own moment
         return []

@@ -18,6 +18,7 @@ from lightning_memviz.store.folder import MARKER, RANK_ENTRY
 MAX_SEARCH_DEPTH = 4  # so that a search does not walk through a whole tree of data
 _MANY_FILES = 16  # fewer are not worth a pool of threads
 _THREADS = 3
+_ATTEMPTS = 3  # a job writes its whole file only every few seconds
 _DEEPEST = 16  # links may form a loop
 
 
@@ -38,9 +39,7 @@ def read_run(folder: FsPath, skip: Container[int] = ()) -> tuple[list[Capture], 
     parts: dict[int, list[Capture]] = defaultdict(list)
     damaged = []
     run_ids = set()
-    files = [(rank, file) for rank, file in _capture_files(folder) if rank not in skip]
-    results = _read_all([file for _, file in files])
-    for (rank, _), found in zip(files, results, strict=True):
+    for rank, found in _read_ranks(folder, skip):
         if isinstance(found, str):
             damaged.append(DamagedFile(rank, found))
         else:
@@ -49,6 +48,17 @@ def read_run(folder: FsPath, skip: Container[int] = ()) -> tuple[list[Capture], 
     if len(run_ids) > 1:
         raise MemvizError(f"{folder}: holds captures from different runs")
     return [_join(parts[rank]) for rank in sorted(parts)], damaged
+
+
+def _read_ranks(folder: FsPath, skip: Container[int]) -> list[tuple[int, Capture | str]]:
+    """A running job may put a rank's parts into its whole file meanwhile. Those that vanish are then read there."""
+    for _ in range(_ATTEMPTS):
+        files = [(rank, file) for rank, file in _capture_files(folder) if rank not in skip]
+        results = _read_all([file for _, file in files])
+        read = list(zip(files, results, strict=True))
+        if all(file.exists() for (_, file), found in read if isinstance(found, str)):
+            break
+    return [(rank, found) for (rank, _), found in read]
 
 
 def read_capture(file: FsPath) -> Capture:

@@ -132,6 +132,8 @@ class StoredSetup(Struct, kw_only=True):
     neighbour_bytes: Count = None
     hides_neighbours: bool = False
     max_reserved_bytes: Integer = 0
+    distribution: list[str] = field(default_factory=list)
+    is_sharded: bool = False
 
 
 class StoredFinding(Struct):

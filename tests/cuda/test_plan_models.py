@@ -69,9 +69,8 @@ def test_following_values_changes_no_byte(python):
 import json, sys, torch
 from helpers.jobs.cuda_setups import ONE_GPU, SETUPS, Counters
 if sys.argv[1] == "plan":
-    from lightning_memviz.plan.worker.values.kernels import Kernels
-    from lightning_memviz.plan.worker.cudnn import Cudnn
-    Kernels(Cudnn(has_kernels=True))
+    from lightning_memviz.plan.worker.emulation import Cudnn, Host, Kernels
+    Kernels(Cudnn(has_kernels=True), Host().deferral)
 peaks = {}
 for name, build in SETUPS.items():
     if "compil" not in name and name not in ("fp16_mixed", "lbfgs"):  # these two branch on values

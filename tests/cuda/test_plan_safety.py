@@ -91,8 +91,8 @@ classifier.fit(features)
     assert sorted(os.listdir()) == ["marks", "memviz-plan", "probe.py"] and not os.listdir("marks")
 
 
-def test_another_process_cannot_use_the_device():
-    assert "A plan follows one process" in plan(SCRIPTS / "unplannable.py", "other_process", status=2).stderr
+def test_a_process_that_cannot_be_followed_cannot_use_the_device():
+    assert "a plan cannot follow it" in plan(SCRIPTS / "unplannable.py", "other_process", status=2).stderr
 
 
 def test_no_real_driver_and_no_other_rank(server):

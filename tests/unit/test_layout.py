@@ -38,7 +38,7 @@ def test_private_torch_names_are_in_one_package():
 
     files = [file for file in TREES if file.as_posix().startswith(KNOW_TORCH) and file.parent.name != "torch_private"]
     not_torchs = {"_replace", "_getframe", "_current_frames", "_should_accumulate", "_adapter", "_guard", "_held"}
-    not_torchs |= {"_data", "_exit", "_recorder_of_a_copy"}
+    not_torchs |= {"_data", "_exit", "_recorder_of_a_copy", "_attn_implementation"}
     for file in files:
         assert not [
             name for name in imports(TREES[file]) if name.startswith("torch") and any(map(is_private, name.split(".")))
@@ -68,7 +68,7 @@ def test_only_patching_replaces_what_another_library_has():
             if (
                 name.partition(".")[0] in foreign
                 and not is_of_a_result
-                and name != "sys.argv"
+                and name not in ("sys.argv", "sys.orig_argv")
                 and "changes" not in file.parts
             ):
                 replaced.append(f"{file}:{node.lineno}")

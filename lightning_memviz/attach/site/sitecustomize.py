@@ -1,4 +1,4 @@
-"""`lightning-memviz run` puts this folder on PYTHONPATH. That may reach any Python, with or without the package.
+"""`run` and `plan` put this folder on PYTHONPATH. That may reach any Python, with or without the package.
 
 Where the package is installed, `lightning_memviz.pth` has attached already.
 """

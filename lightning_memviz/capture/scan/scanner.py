@@ -108,6 +108,7 @@ class TensorScanner:
         self._describe_optimizers(setup)
         for strategy in self.strategies:
             strategy.describe(setup)
+        setup.distribution = [strategy.title for strategy in self.strategies]
 
     def _describe_device(self, setup: Setup) -> None:
         device = self.adapter.device

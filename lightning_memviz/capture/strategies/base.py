@@ -27,6 +27,8 @@ class Shard(NamedTuple):
 class Strategy:
     lightning_name: ClassVar[str]  # the class of Lightning's that distributes a model in this way
 
+    title: str  # as users call it
+
     def __init__(self, layers: Layers) -> None:
         self.layers = layers
 

@@ -36,6 +36,7 @@ class _Buckets(NamedTuple):
 
 class DDP(Strategy):
     lightning_name = "DDPStrategy"
+    title = "DDP"
     _buckets: _Buckets
 
     @property

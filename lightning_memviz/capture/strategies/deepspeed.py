@@ -32,6 +32,7 @@ from lightning_memviz.replay.phases import Activity
 
 class DeepSpeed(Strategy):
     lightning_name = "DeepSpeedStrategy"
+    title = "DeepSpeed"
 
     @cached_property
     def _optimizers(self) -> list[Zero]:
@@ -56,6 +57,10 @@ class DeepSpeed(Strategy):
 
     @override
     def describe(self, setup: Setup) -> None:
+        stage = max(zero.stage for zero in self._optimizers)
+        if stage:
+            self.title = f"DeepSpeed ZeRO-{stage}"
+            setup.is_sharded = True
         setup.bucket_elements = max(zero.bucket_numel for zero in self._optimizers)
         setup.trained_elements = sum(part.full_numel for each, part in self._parameters.values() if each.requires_grad)
 

@@ -30,6 +30,7 @@ class FSDP(Strategy, Generic[_Unit]):
 
     @override
     def describe(self, setup: Setup) -> None:
+        setup.is_sharded = True
         setup.fsdp_units = list(dict.fromkeys(name for name, _ in self._units()))
 
     @override

@@ -15,6 +15,7 @@ from lightning_memviz.model.events import Sharding
 
 class FSDP1(FSDP[FlatUnit]):
     lightning_name = "FSDPStrategy"
+    title = "FSDP1"
 
     @override
     def shards(self) -> Iterator[Shard]:

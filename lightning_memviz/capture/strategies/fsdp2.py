@@ -22,6 +22,7 @@ from lightning_memviz.model.labels import COMMUNICATION
 
 class FSDP2(FSDP[ShardedUnit]):
     lightning_name = "ModelParallelStrategy"
+    title = "FSDP2"
 
     @override
     def claim_communication(self, result: ScanResult) -> None:

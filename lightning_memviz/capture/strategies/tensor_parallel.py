@@ -14,6 +14,7 @@ from lightning_memviz.model.events import Collective
 
 class TensorParallel(Strategy):
     lightning_name = "ModelParallelStrategy"
+    title = "tensor parallel"
 
     @property
     @override

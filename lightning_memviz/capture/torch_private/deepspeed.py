@@ -82,6 +82,7 @@ class Zero:
 
     def __init__(self, engine: nn.Module) -> None:
         self._state: dict[str, Any] = getattr(vars(engine).get("optimizer"), "__dict__", {})
+        self.stage = int(getattr(vars(engine).get("_config"), "zero_optimization_stage", 0))
 
     @property
     def shards_gradients(self) -> bool:

@@ -52,7 +52,7 @@ class Lightning(Framework):
             patching.wrap(RUN[package], partial(_run_planned, run, package))
             patching.wrap(SAVE[package], do_nothing)
         for devices in DEVICES:
-            devices.apply(run.request.gpus)
+            devices.apply(run.visible_gpus)
 
 
 def _add_our_callback(process: "Attachment", connector: Any, *args: Any, **kwargs: Any) -> None:

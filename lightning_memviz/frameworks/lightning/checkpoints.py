@@ -18,10 +18,9 @@ def gather(trainer: Any, run: "PlannedRun") -> None:
     if not savers or not is_full:
         return
     try:
-        with run.emulation.without_large_copies_on_the_host():
-            trainer.strategy.lightning_module_state_dict()
-            if not all(getattr(saver, "save_weights_only", False) for saver in savers):
-                _gather_optimizers(trainer)
+        trainer.strategy.lightning_module_state_dict()
+        if not all(getattr(saver, "save_weights_only", False) for saver in savers):
+            _gather_optimizers(trainer)
     except Exception:
         if run.emulation.has_run_out:
             raise

@@ -38,7 +38,7 @@ class PlanCallback(MemoryVizCallback):
         self._keep_capture()
         if trainer.state.fn == "fit" and not self._run.emulation.has_run_out:
             self._gather_a_checkpoint(trainer)
-        self._run.succeed()
+        self._run.end("planned", is_final=trainer.state.fn == "fit")
 
     def fail(self, error: BaseException) -> NoReturn:
         if self._recorder:
@@ -116,6 +116,7 @@ class PlanCallback(MemoryVizCallback):
         script = self._run.result.script
         script.clips_by_norm = bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm != "value"
         script.variable, script.accumulation = "self", trainer.accumulate_grad_batches
+        self._run.note_accumulation(trainer.accumulate_grad_batches)
         if not module.automatic_optimization:  # Lightning cannot accumulate for it
             script.steps_itself = True
             script.batch_sizes.pop(TRAIN, None)

@@ -1,6 +1,7 @@
 """The overlay is the script's private view of the file system. `overlay.h` says how it works."""
 
 import contextlib
+import os
 import shutil
 import stat
 import tempfile
@@ -12,6 +13,7 @@ from lightning_memviz.plan.preloading import Library
 
 LIBRARY = Library(Path(__file__).parent, flags=("-fvisibility=hidden",))
 SHARED_MEMORY = Path("/dev/shm")
+_ALLOWED_FILE = "allowed"
 _PARTIAL = stat.S_ISVTX | 0o755  # the mode of a folder that the real one shows through
 
 
@@ -31,6 +33,7 @@ class Overlay:
             (scratch / "network" / name).mkdir(parents=True)
         for host in hosts:
             (scratch / "network" / "allowed" / host.replace("/", "|")).touch()
+        (scratch / _ALLOWED_FILE).write_bytes(b"\0".join(map(os.fsencode, allowed)))
         self._direct = [scratch, *filter(Path.exists, allowed)]
         # A script may skip its download if the folder is there. So these are made in the view, and kept in the end.
         self._new = [each for each in allowed if not each.exists()]
@@ -117,6 +120,12 @@ class Overlay:
     def _upper(self, path: Path) -> Path:
         real = next(filter(path.is_relative_to, self._uppers))
         return self._uppers[real] / path.relative_to(real)
+
+
+def is_kept(scratch: Path, file: Path) -> bool:
+    """Tells a process of the plan whether that file would outlast it."""
+    allowed = filter(None, (scratch / _ALLOWED_FILE).read_bytes().split(b"\0"))
+    return any(file.resolve().is_relative_to(os.fsdecode(folder)) for folder in allowed)
 
 
 def _mtime(file: Path) -> int | None:

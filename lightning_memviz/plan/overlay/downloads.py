@@ -63,7 +63,7 @@ def _keep_repository(upper: Path, real: Path, layer: Path) -> None:
         if target.is_absolute() or leads_to.parent != real / "blobs":
             continue
         blob = real / "blobs" / target.name
-        if not blob.exists() and link.is_file() and _has_the_hash(link, blob.name):
+        if not blob.exists() and link.is_file() and not has_a_hole(link) and _has_the_hash(link, blob.name):
             _add(link, blob, layer)
         if blob.exists() and not os.path.lexists(kept):
             kept.parent.mkdir(parents=True, exist_ok=True)
@@ -72,6 +72,13 @@ def _keep_repository(upper: Path, real: Path, layer: Path) -> None:
         commit = reference.read_text(errors="replace")
         if re.fullmatch(r"[0-9a-f]{40}", commit) and (real / "snapshots" / commit).exists():
             _add(reference, real / reference.relative_to(upper), layer)
+
+
+def has_a_hole(file: Path) -> bool:
+    """A file of made-up weights has one."""
+    with file.open("rb") as content:
+        size = content.seek(0, os.SEEK_END)
+        return size > 0 and os.lseek(content.fileno(), 0, os.SEEK_HOLE) < size // 2
 
 
 def _has_the_hash(file: Path, expected: str) -> bool:

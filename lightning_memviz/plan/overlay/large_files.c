@@ -104,6 +104,8 @@ static void remember(char *start, size_t size, int descriptor, off_t offset) {
 }
 
 EXPORT64(mmap, (void *wanted, size_t size, int access, int flags, int descriptor, off_t offset)) {
+    /* The kernel refuses a private map of a checkpoint that is larger than the memory, though nothing writes to it. */
+    if (descriptor >= 0 && (flags & MAP_TYPE) == MAP_PRIVATE) flags |= MAP_NORESERVE;
     long start = syscall(SYS_mmap, wanted, size, access, flags, descriptor, offset);
     if (start != -1 || errno != EACCES || !is_marked(descriptor)) return start;
     start = syscall(SYS_mmap, wanted, size, access, (flags & ~MAP_TYPE) | MAP_PRIVATE | MAP_NORESERVE, descriptor, offset);

@@ -188,6 +188,14 @@ static const char *search_path(const char *name, char *found) {
     }
 }
 
+/* A plan has its own of a cluster's programs, such as srun. They count whatever path the script gives. */
+static const char *our_stand_in_for(const char *path, char *ours) {
+    const char *name = path ? strrchr(path, '/') : NULL;
+    if (!name || !*plans_folder() || *path != '/') return path;
+    snprintf(ours, PATH_MAX, "%s/programs%s", plans_folder(), name);
+    return name[1] && !raw_at(faccessat, path, X_OK) && !raw_at(faccessat, ours, X_OK) ? ours : path;
+}
+
 static void *start_confined(void *given) {
     struct start *start = given;
     if (start->gets_around && (!has_landlock() || refuse_sockets_modes_and_times())) {
@@ -215,14 +223,14 @@ static int lists_libraries(const struct start *start) {
 
 /* Returns the error's number, or 0 if it has spawned the program. */
 static int start_program(struct start start, int searches, char *const *given) {
-    char found[PATH_MAX];
+    char found[PATH_MAX], ours[PATH_MAX];
     struct place place;
     pthread_t thread;
     OUR_ENVIRONMENT(given);
     start.environment = environment;
     start.path = searches ? search_path(start.path, found) : start.path;
     if (searches && !strchr(start.path, '/')) return ENOENT;
-    start.path = program_at(start.path, &place);
+    start.path = program_at(our_stand_in_for(start.path, ours), &place);
     start.may_be_a_shell_script = searches;
     start.gets_around = *plans_folder() && !lists_libraries(&start) && gets_around(start.path, 0);
     if (!start.spawns || !start.gets_around) start_confined(&start);

@@ -23,6 +23,7 @@ __attribute__((constructor)) void read_settings(void) {
         .neighbour_bytes = number("STANDIN_NEIGHBOUR_BYTES", 0),
         .is_in_a_container = number("STANDIN_IS_IN_A_CONTAINER", 0),
         .is_plan = number("STANDIN_IS_PLAN", 0),
+        .has_no_limit = number("STANDIN_HAS_NO_LIMIT", 0),
         .stretches = number("STANDIN_STRETCHES", 0),
     };
 }

@@ -14,16 +14,18 @@ static struct segment { char *start; size_t size; int device; } segments[MAX_SEG
 static int segment_count;
 static size_t used[MAX_DEVICES], most_used[MAX_DEVICES];
 static size_t allowance = 512 * MIB; /* for what is not torch's, such as the context */
-static pid_t claimant;
+static int is_claimed;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* After a refusal torch empties its cache and asks again at once, before it launches any kernel. */
 static __thread int was_refused;
 static __thread int has_a_fallback; /* the caller goes on without what it is refused, so nothing is stretched for it */
 
-void standin_claim(void) { claimant = getpid(), read_settings(); }
+void standin_claim(void) { is_claimed = 1, read_settings(); }
+void standin_set_devices(int count) { settings.devices = count < MAX_DEVICES ? count : MAX_DEVICES; }
 void standin_set_allowance(size_t size) { allowance = size; }
 void standin_set_fallback(int is_there) { has_a_fallback = is_there, was_refused = 0; }
 size_t standin_most_used(int device) { return most_used[device]; }
+void standin_forget_most_used(int device) { most_used[device] = used[device]; }
 
 static size_t launches;
 size_t standin_launches(void) { return launches; }
@@ -43,8 +45,8 @@ void *reserve_addresses(size_t size, int is_writable) {
     return start == MAP_FAILED ? NULL : start;
 }
 int take_memory(int device, size_t size) {
-    if (settings.is_plan && claimant != getpid()) { /* nothing would keep it from saving its weights */
-        fputs("A plan follows one process, and the script started another that uses the GPU.\n", stderr);
+    if (settings.is_plan && !is_claimed) { /* nothing would stop it, or keep it from saving its weights */
+        fputs("This process uses the GPU, but a plan cannot follow it. It must be a Python with lightning-memviz.\n", stderr);
         _exit(2);
     }
     pthread_mutex_lock(&lock);
@@ -52,6 +54,7 @@ int take_memory(int device, size_t size) {
     size_t wanted = used[device] + size;
     int fits = settings.neighbour_bytes + allowance + wanted <= settings.bytes;
     if (settings.stretches) fits |= (was_refused && !has_a_fallback) || wanted <= most_used[device];
+    fits |= settings.has_no_limit;
     if (fits) used[device] = wanted;
     else was_refused = 1;
     if (used[device] > most_used[device]) most_used[device] = used[device];

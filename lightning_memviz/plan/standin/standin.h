@@ -36,7 +36,8 @@ struct settings {
     size_t bytes;
     size_t neighbour_bytes; /* that another process holds on each device */
     int is_in_a_container;  /* NVML then knows each process by another id */
-    int is_plan;   /* device memory is never written, and only the process that claimed the device may use it */
+    int is_plan;   /* device memory is never written, and only a process that has claimed the device may use it */
+    int has_no_limit; /* every allocation is granted, though the capacity is reported as usual */
     int stretches; /* an allocation that fails even after torch has emptied its cache is granted all the same */
 };
 INTERNAL extern struct settings settings;

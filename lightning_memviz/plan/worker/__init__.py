@@ -1,5 +1,7 @@
-"""The process that runs the user's script on the stand-in.
+"""What a plan does within each Python process of the user's command.
 
-`script.py` runs it, `emulation/` makes torch work with no GPU, and `isolation/` keeps its results in. `stopping.py`
-says when it has done enough. `planned_run.py` ties these together, and ends the process with what `blame.py` decides.
+`attachment.py` joins the process before its first line. `emulation/` makes torch work with no GPU, `values/` answers
+for the kernels, and `host/` and `weights/` spare the host's memory and the downloads. `data/` finds the largest
+batches. `isolation/` keeps the results in, and `stopping.py` says when the run has done enough. `planned_run.py` ties
+these together, and ends the process with what `blame.py` decides.
 """

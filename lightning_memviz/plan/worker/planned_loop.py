@@ -19,6 +19,7 @@ from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.labels import TRAIN, VALIDATE
 from lightning_memviz.model.notes import NoteKind
 from lightning_memviz.model.units import MIB
+from lightning_memviz.plan.protocol import Ending
 from lightning_memviz.plan.worker.planned_run import PlannedRun
 from lightning_memviz.plan.worker.stopping import Stopping
 from lightning_memviz.plan.worker.torch_private import results
@@ -41,24 +42,38 @@ class PlannedLoop(LoopFollower):
         self._allocated_early = 0  # in the evaluation
         run.data.ends_a_pass = lambda stage, batches: stage == VALIDATE and self._has_evaluated_enough()
 
-    def finish(self, error: BaseException | None = None) -> NoReturn:
-        """Ends the plan, also when the script has ended by itself."""
-        run = self._run
-        if self.recorder:
-            self.job.failure = error
-            if error:
-                self.recorder.process_exits(error)
-            elif self.finder.is_in_a_batch:
-                self.recorder.batch_end(None, None)
-            run.capture = self.recorder.job().captures[0]
-            self._note_what_is_left_out(run.capture)
+    @override
+    def end(self, error: BaseException | None) -> None:
+        """The process is ending by itself. If it has not trained, it may be only one step of the command."""
+        if self.is_a_fork_of_a_rank:
+            return
+        self._keep_the_capture(error)
         if error:
-            run.fail(error)
+            self._run.fail_unless_a_helper(error)
+        elif self.finder.has_trained:
+            self._run.end(*self._outcome())
+        elif self.recorder:
+            self._run.leave_a_result(*self._outcome())
+
+    def finish(self) -> NoReturn:
+        self._keep_the_capture(None)
+        self._run.end(*self._outcome(), is_final=self.finder.has_trained)
+
+    def _keep_the_capture(self, error: BaseException | None) -> None:
         if not self.recorder:
-            run.refuse("the script ended without calling fit on a Lightning Trainer, or any model outside one")
+            return
+        self.job.failure = error
+        if error:
+            self.recorder.process_exits(error)
+        elif self.finder.is_in_a_batch:
+            self.recorder.batch_end(None, None)
+        self._run.capture = self.recorder.job().captures[0]
+        self._note_what_is_left_out(self._run.capture)
+
+    def _outcome(self) -> tuple[Ending, str]:
         if self.job.device.type != "cuda":
-            run.refuse("the script's model is on the CPU: a plan needs it on a GPU")
-        run.succeed()
+            return "refused", "the script's model is on the CPU: a plan needs it on a GPU"
+        return "planned", ""
 
     @override
     def on_call(self, module: nn.Module, call: FrameType) -> Callable[..., Any] | None:
@@ -96,6 +111,7 @@ class PlannedLoop(LoopFollower):
         self._last_stage = stage
         if stage == TRAIN:
             self._batches_of_step += 1
+            self._run.note_accumulation(self._batches_of_step)
         if self.finder.evaluated == 1:
             self._evaluation_began = time.monotonic()
         if self.finder.evaluated == Stopping.EVALUATION_BATCHES:

@@ -1,24 +1,28 @@
-"""One run of the script in a plan. Its frameworks tell it what happens, and have it end the process."""
+"""One run of the script in a plan. Its frameworks tell it what happens, and have it end the process.
+
+Each Python process of the command has one. So this file imports no torch until the script has.
+"""
 
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
-
-from torch import nn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_memviz import debug, frameworks
 from lightning_memviz.model.capture import Capture
+from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.notes import Note, NoteKind
+from lightning_memviz.plan import ranks
 from lightning_memviz.plan.network import clients
-from lightning_memviz.plan.protocol import CAPTURE_FILE, Ending, Request, Result
+from lightning_memviz.plan.protocol import Ending, Request, Result
 from lightning_memviz.plan.worker import blame
-from lightning_memviz.plan.worker.changes import model as model_changes
-from lightning_memviz.plan.worker.data.read_ahead import ReadAhead
-from lightning_memviz.plan.worker.emulation import Emulation
+from lightning_memviz.plan.worker.shared_imports import SharedImports
 from lightning_memviz.plan.worker.stopping import Stopping
-from lightning_memviz.store import codec
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class PlannedRun:
@@ -30,11 +34,8 @@ class PlannedRun:
     def __init__(self, scratch: Path, request: Request) -> None:
         self.scratch, self.request = scratch, request
         self.result = Result()
-        self.emulation = Emulation(request, self.result, self._refuse_endless_loop)
-        self.data = ReadAhead(scratch, request, self.result, self.emulation.reads_true_values)
-        self.stopping = Stopping(self.data.has_more_to_train, self._note_seldom_optimizer)
         self.options: dict[str, Any] = {
-            "dirpath": str(scratch / "memviz"),
+            "dirpath": str(scratch / f"memviz-{os.getpid()}"),
             "trace_steps": Stopping.MAX_STEPS + 1,
             "trace_every_n_steps": None,
             "log_every_n_steps": 1,
@@ -43,22 +44,59 @@ class PlannedRun:
         self.capture: Capture | None = None
         self.is_in_a_later_epoch = False
         self._has_trained = False
-        self._process = os.getpid()
+        self._accumulation = 1
+        self._is_a_fork = False
+        self._imports = SharedImports()
+
+    def emulate(self) -> None:
+        """Call this once torch has been imported."""
+        from lightning_memviz.plan.worker.changes import arguments
+        from lightning_memviz.plan.worker.data.read_ahead import ReadAhead
+        from lightning_memviz.plan.worker.emulation import Emulation
+        from lightning_memviz.plan.worker.isolation import saving
+        from lightning_memviz.plan.worker.torch_private import settings
+
+        self.emulation = Emulation(self.scratch, self.request, self.result, self._refuse_endless_loop)
+        self.data = ReadAhead(self.scratch, self.request, self.result, self.emulation.reads_true_values)
+        self.stopping = Stopping(self.data.has_more_to_train, self._note_seldom_optimizer)
+        saving.skip_large_data(self.emulation.host.deferral)
+        saving.list_torchs_downloads(self.scratch.parent)
+        arguments.apply(self.request.changes, self.result.script)
+        settings.once_cuda_starts(self._imports.take_stock)
+        os.register_at_fork(after_in_child=self._note_fork)
+
+    # ---- The launch
+
+    def visible_gpus(self) -> int:
+        return ranks.visible_gpus(self.request.gpus)
+
+    def become_the_first_rank(self, world_size: int, on_the_node: int) -> None:
+        """Sets the variables for this process and its children, as a launcher does. `--gpus` overrides the sizes."""
+        os.environ.update(ranks.torchruns_variables(world_size, on_the_node))
+        ranks.set_torchruns_variables(self.request.gpus)
+
+    # ---- The loop
 
     def note(self, kind: NoteKind, name: str = "", number: int = 0) -> None:
         note = Note(kind, name, number)
         if note not in self.result.notes:
             self.result.notes.append(note)
 
+    def note_accumulation(self, batches_of_a_step: int) -> None:
+        self._accumulation = max(self._accumulation, batches_of_a_step)
+
     def batch_starts(self, stage: str) -> None:
         self.emulation.batch_starts()
         self.data.batch_starts(stage)
 
-    def training_starts(self, model: nn.Module) -> None:
+    def training_starts(self, model: "nn.Module") -> None:
+        from lightning_memviz.plan.worker.changes import model as model_changes
+
         if self._has_trained:
             return
         self._has_trained = True
         self.result.script.loop = frameworks.driving_the_loop().name
+        self.emulation.training_starts(model)
         model_changes.describe(model, self.result.script)
         model_changes.apply(model, self.request.changes)
 
@@ -66,31 +104,71 @@ class PlannedRun:
         """Meanwhile the script opens no connection at all, and starts no program."""
         return clients.cut_off()
 
-    # ---- Each of these exits on the spot, so no `finally`, exit handler or later line of the script runs.
+    # ---- The end
 
-    def succeed(self) -> NoReturn:
-        if self.emulation.has_run_out:
+    def end(self, ending: Ending, message: str = "", *, is_final: bool = True) -> NoReturn:
+        """Ends the process on the spot, so no `finally`, exit handler or later line of the script runs.
+
+        Args:
+            is_final: The whole command ends too. Otherwise it goes on, since a later process may train.
+        """
+        if self._is_a_fork:
+            os._exit(2)
+        self.leave_a_result(ending, message, is_final=is_final)
+        os._exit(0)
+
+    def leave_a_result(self, ending: Ending, message: str = "", *, is_final: bool = False) -> None:
+        if self.emulation.has_run_out and ending == "planned":
             self.note(NoteKind.CATCHES_THE_FAILURE)
-            self._exit("out of memory")
-        self._exit("planned")
+            ending, is_final = "out of memory", True
+        library = self.emulation.unsupported_library
+        if library and ending != "refused":  # the script caught the error
+            ending, message, is_final = "refused", blame.cannot_emulate(library), True
+        debug.log("plan", f"the run ends as {ending!r}. {message}")
+        self.result.ending, self.result.message = ending, message
+        self._describe()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.result.save(self.scratch, is_final=is_final)
+        while is_final:  # an exit would let a launcher or a shell go on
+            os.kill(os.getpid(), signal.SIGSTOP)
 
     def refuse(self, reason: str) -> NoReturn:
-        self._exit("refused", reason)
+        self.end("refused", reason)
+
+    def fail_unless_a_helper(self, error: BaseException) -> None:
+        """A process that has not used the device fails as it would anywhere, and the command decides what follows."""
+        is_the_plans_fault = blame.fault_of_the_plan(error, self.emulation.unsupported_library)
+        if self.emulation.has_been_used or is_the_plans_fault:
+            self.fail(error)
 
     def fail(self, error: BaseException) -> NoReturn:
         if self.emulation.has_run_out:
             if self.capture and self.capture.failures:
                 self.result.failed_allocation = self.capture.failures[0].allocation
-            self._exit("out of memory")
+            self.end("out of memory")
         if self.is_in_a_later_epoch:
-            self._exit("later epoch failed", blame.summary_with_line(error))
+            self.end("later epoch failed", blame.summary_with_line(error))
         if reason := blame.fault_of_the_plan(error, self.emulation.unsupported_library):
             self.refuse(reason)
-        blame.show(error)
+        if error is not getattr(sys, "last_value", None):
+            blame.show(error)
         hint = ""
         if guess := self.emulation.kernels.last_guess:
             hint = f"Kernels compute nothing in a plan, so it had just got a guess at {guess}."
-        self._exit("script failed", hint)
+        self.end("script failed", hint)
+
+    def _describe(self) -> None:
+        from lightning_memviz.store import codec
+
+        self.emulation.describe(self.result, self.capture)
+        self.result.shared_modules = self._imports.modules
+        self.result.job = self.emulation.planned_job(self.data.batch_size(TRAIN), self._accumulation)
+        loads_once = any(framework.loads_weights_once() for framework in frameworks.FRAMEWORKS)
+        self.result.host = self.emulation.host.of_a_node(ranks.on_one_node(self.result.world_size), loads_once)
+        if self.capture:
+            self.result.capture_file = f"capture-{os.getpid()}"
+            (self.scratch / self.result.capture_file).write_bytes(codec.encode(self.capture))
 
     def _refuse_endless_loop(self, line: str) -> NoReturn:
         self.refuse(f"the loop at {line} waits for a value that kernels compute, so it does not end in a plan")
@@ -98,18 +176,6 @@ class PlannedRun:
     def _note_seldom_optimizer(self) -> None:
         self.note(NoteKind.SELDOM_OPTIMIZER, number=Stopping.MAX_STEPS)
 
-    def _exit(self, ending: Ending, message: str = "") -> NoReturn:
-        if os.getpid() != self._process:  # a fork of the script's
-            os._exit(2)
-        library = self.emulation.unsupported_library
-        if library and ending != "refused":  # the script caught the error
-            self.refuse(blame.cannot_emulate(library))
-        debug.log("plan", f"the run ends as {ending!r}. {message}")
-        self.result.ending, self.result.message = ending, message
-        self.emulation.describe(self.result, self.capture)
-        if self.capture:
-            (self.scratch / CAPTURE_FILE).write_bytes(codec.encode(self.capture))
-        self.result.save(self.scratch)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+    def _note_fork(self) -> None:
+        """A fork of a process that has not used the device may be the one that trains."""
+        self._is_a_fork = self.emulation.has_been_used

@@ -113,6 +113,17 @@ WORDINGS = {
     NoteKind.VALUE_READ: Wording(
         "These lines read a value back from the device. A branch or a size may depend on it:\n{names}", listed=_reads
     ),
+    NoteKind.MADE_UP_WEIGHTS: Wording(
+        "The weights of {names} were made up, with their true shapes. They were neither downloaded nor cached."
+    ),
+    NoteKind.LACKS_HUB_KERNEL: Wording(
+        "The hub's kernels for {names} could not be loaded here, so transformers' own code was planned. "
+        "The real job needs them in its cache, or USE_HUB_KERNELS=0."
+    ),
+    NoteKind.READS_THE_CARD: Wording(
+        "The size of the card's memory was read by {names}. So the script may choose other settings on another card."
+    ),
+    NoteKind.UNREACHABLE_PYTHON: Wording("Install lightning-memviz for the Python that the job uses: {names}."),
     NoteKind.DISCARDED_FILE: Wording("What the script saved was discarded: {names}."),
     NoteKind.REFUSED_CONNECTION: Wording(f"A plan refused the connection to {{names}}. {_ALLOW_HOST}", listed=_hosts),
     NoteKind.DROPPED_UPLOAD: Wording(

@@ -57,7 +57,7 @@ def scan_progress(scan: DataScan) -> str:
 def varies_unseen(capture: Capture, plan: Plan) -> bool:
     """Tells whether the training batches differ in shape, while no scan has looked for the largest."""
     shapes = {trace.position.shapes for trace in capture.traces if trace.position.stage == TRAIN}
-    return len(shapes) > 1 and not _has_scanned_training(plan)
+    return len(list(filter(None, shapes))) > 1 and not _has_scanned_training(plan)
 
 
 def _has_scanned_training(plan: Plan) -> bool:

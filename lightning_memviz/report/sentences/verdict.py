@@ -6,7 +6,7 @@ from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.notes import NoteKind
-from lightning_memviz.model.plan import Plan, ValueSearch
+from lightning_memviz.model.plan import Plan, PlannedJob, ValueSearch
 from lightning_memviz.model.units import count_of, format_size, printable
 from lightning_memviz.report.sentences.notes import not_planned
 from lightning_memviz.report.sentences.plan import data_name, outside_torch, share_read, varies_unseen
@@ -35,7 +35,7 @@ def plan_verdict(job: Job) -> str | None:
     if plan.search:
         sentences.append(_search(plan.search))
     sentences.append(f"Plan: {_what_was_planned(capture)} {plan_outcome(capture)}, on {_cards(job, plan)}.")
-    sentences += _grounds(job, plan)
+    sentences += qualifications(job)
     return printable(" ".join(sentences))
 
 
@@ -51,6 +51,53 @@ def _cards(job: Job, plan: Plan) -> str:
     if job.world_size > 1:
         return f"each of {job.world_size:,} x {card}"
     return f"one {card}"
+
+
+def qualifications(job: Job) -> list[str]:
+    """Returns the sentences that say what was planned, and what was not."""
+    assert job.plan
+    return [printable(each) for each in (*_settings(job.captures[0]), *_grounds(job, job.plan))]
+
+
+def strategy_of(capture: Capture) -> str:
+    if capture.setup.distribution:
+        return " and ".join(capture.setup.distribution)
+    if capture.world_size > 1:
+        return "unwrapped replicas"
+    return "single device"
+
+
+def _settings(capture: Capture) -> Iterator[str]:
+    """Gives a sentence by which a user can see that the command has set up the job that was meant."""
+    plan = capture.setup.plan
+    if not plan or not plan.job or not capture.traces:
+        return
+    job = plan.job
+    parts = [strategy_of(capture), count_of(capture.world_size, "rank"), _precision(job)]
+    if job.batch_size:
+        parts.append(f"batch size {job.batch_size:,}")
+    if job.accumulation > 1:
+        parts.append(f"{job.accumulation:,} batches in each step")
+    yield f"Planned: {', '.join(filter(None, parts))}."
+
+
+def _precision(job: PlannedJob) -> str:
+    weights, compute = job.weights_dtype, job.compute_dtype
+    if "int" in weights:
+        weights = "quantized"
+    if weights and compute and weights != compute:
+        return f"{compute} on {weights} weights"
+    return compute or weights
+
+
+def on_the_host(plan: Plan) -> Iterator[str]:
+    if not plan.host:
+        return
+    host = plan.host
+    line = f"Host memory: about {format_size(host.node_bytes)}"
+    if host.ranks_on_the_node > 1:
+        line += f" on a node with {host.ranks_on_the_node} ranks ({format_size(host.rank_bytes)} on rank 0)"
+    yield f"{line}, without DataLoader workers and CUDA's libraries"
 
 
 def _search(search: ValueSearch) -> str:

@@ -60,7 +60,8 @@ def loop_on_the_cpu():
 
 
 def other_process():
-    subprocess.run([sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"], check=True)
+    code = f"import sys; sys.path = {sys.path!r}; import torch; torch.ones(1, device='cuda')"
+    subprocess.run([sys.executable, "-S", "-c", code], check=True)
 
 
 globals()[sys.argv[1]]()

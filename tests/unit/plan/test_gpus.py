@@ -15,7 +15,16 @@ from lightning_memviz.plan.machine import machine_like
 def test_cards_as_people_and_nvidia_smi_name_them():
     names = {"Tesla T4": "T4", "NVIDIA A100-SXM4-80GB": "A100-80GB", "a100": "A100-40GB", "4090": "RTX-4090"}
     names |= {"NVIDIA H100 80GB HBM3": "H100", "h100_nvl": "H100-NVL", "NVIDIA A100-PCIE-40GB": "A100-40GB"}
+    names |= {"a100 40g": "A100-40GB", "RTX 4090 24GB": "RTX-4090", "NVIDIA H200 NVL": "H200-NVL", "a10g": "A10G"}
+    names |= {"nvidia-h100-mega-80gb": "H100", "A100 (80 GB)": "A100-80GB", "a10080gb": "A100-80GB", "A10 24G": "A10"}
+    names |= {"H100 94GB": "H100-NVL", "nvidia-tesla-v100": "V100-16GB", "H200 141GB": "H200", "B200 180GB": "B200"}
     assert {name: find_gpu(name).name for name in names} == names
+
+
+@pytest.mark.parametrize("name", ["A100 20GB", "RTX 4090 48GB", "H20", ""])
+def test_another_card_is_not_taken_for_a_known_one(name):
+    with pytest.raises(MemvizError, match="unknown GPU"):
+        find_gpu(name)
 
 
 def test_each_card_is_found_by_its_real_name():

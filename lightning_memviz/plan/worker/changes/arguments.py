@@ -6,7 +6,6 @@ import inspect
 import traceback
 from collections.abc import Callable
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_memviz.frameworks.lightning import PACKAGES as LIGHTNING_PACKAGES
 from lightning_memviz.model.labels import TRAIN, VALIDATE
-from lightning_memviz.patching import pass_on
+from lightning_memviz.patching import pass_on, when_imported
 from lightning_memviz.plan.protocol import GPUS_A_NODE, Changes, Script
 from lightning_memviz.plan.worker.changes.model import full_class_name
 
@@ -37,8 +36,8 @@ def apply(changes: Changes, script: Script) -> None:
         wrapt.register_post_import_hook(_always_sync, "torch.distributed.fsdp")
     if "sharding" in changes.names:
         _shard(changes)
-    for package in filter(find_spec, (*LIGHTNING_PACKAGES, "lightning.fabric", "lightning_fabric")):
-        _change_lightning(package, changes, script)
+    for package in (*LIGHTNING_PACKAGES, "lightning.fabric", "lightning_fabric"):
+        when_imported(package, functools.partial(_change_lightning, package, changes, script))
     wrapt.register_post_import_hook(lambda module: _change_arguments(module, changes), "transformers.training_args")
     wrapt.register_post_import_hook(
         lambda module: before_init(module.Trainer, lambda given: _change_model(given, changes)), "transformers.trainer"

@@ -72,6 +72,11 @@ class ReadAhead:
                 feed.stage = stage
             feed.is_fresh = False
 
+    def batch_size(self, stage: str) -> int:
+        """Returns that of the first DataLoader that serves this stage, or 0 if it is not known."""
+        sizes = (feed.source.batch_size for feed in self._feeds.values() if feed.stage == stage)
+        return next(sizes, 0)
+
     def settings(self) -> list[Any]:
         return [feed.source.settings() for feed in self._feeds.values()]
 
@@ -154,7 +159,7 @@ class ReadAhead:
 
     def _file_of_next_scan(self) -> Path:
         request = self._request
-        key = (request.arguments, self._result.world_size, len(self._result.scans), request.changes.batch_sizes)
+        key = (request.command, self._result.world_size, len(self._result.scans), request.changes.batch_sizes)
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
         return self._scratch.parent / f"scan-{digest}"
 

@@ -1,41 +1,57 @@
 """Makes torch work on the stand-in, as rank 0 of a job whose other ranks do not exist."""
 
-import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
+from torch import nn
 
 from lightning_memviz.frames import is_installed
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.notes import Note, NoteKind
-from lightning_memviz.plan.protocol import Request, Result
-from lightning_memviz.plan.worker.emulation import device, ranks
+from lightning_memviz.model.plan import PlannedJob
+from lightning_memviz.plan import ranks
+from lightning_memviz.plan.protocol import HEARTBEAT_FILE, Request, Result
+from lightning_memviz.plan.worker.emulation import allocations, device
 from lightning_memviz.plan.worker.emulation.communicators import Communicators
 from lightning_memviz.plan.worker.emulation.cudnn import Cudnn
-from lightning_memviz.plan.worker.torch_private import collectives, dispatcher, settings
+from lightning_memviz.plan.worker.host import Host
+from lightning_memviz.plan.worker.torch_private import collectives, settings
 from lightning_memviz.plan.worker.values.kernels import Kernels
 from lightning_memviz.plan.worker.values.shadows import Trust
+
+_QUANTIZED_SHARE = 0.1  # of the weights' bytes. The embeddings of a quantized model can be larger than all the rest.
 
 
 class Emulation:
     """Making one puts it in place for the life of the process."""
 
-    def __init__(self, request: Request, result: Result, on_endless_loop: Callable[[str], None]) -> None:
-        device.claim()
-        settings.count_devices_without_nvml()
-        settings.initialize_without_values()
-        ranks.set_torchruns_variables(request.gpus)
+    def __init__(self, folder: Path, request: Request, result: Result, on_endless_loop: Callable[[str], None]) -> None:
+        self._folder, self._request = folder, request
+        device.claim(request, folder / HEARTBEAT_FILE)
+        settings.count_devices_by(lambda: device.set_devices(ranks.visible_gpus(request.gpus)))
+        self.host = Host()
+        settings.initialize_without_values(self.host.deferral.has)
         collectives.connect_to_nobody(lambda size: setattr(result, "world_size", size))
+        if request.keeps_allocations:
+            allocations.start_keeping()
 
         gpu = request.machine.gpu
-        has_kernels = device.choose_kernels(torch.cuda.get_arch_list(), gpu.card.capability)
+        has_kernels = device.choose_kernels(settings.built_for(), gpu.card.capability)
         if not has_kernels:
             result.notes.append(Note(NoteKind.LACKS_KERNELS, gpu.name))
         self._cudnn = Cudnn(has_kernels=has_kernels)
-        self.kernels = Kernels(self._cudnn)
+        self.kernels = Kernels(self._cudnn, self.host.deferral)
         self.kernels.on_collective = Communicators(request, result).note
         self.kernels.on_endless_loop = on_endless_loop
         self._failures_before = 0
+        self._weights = Counter[torch.dtype]()  # their bytes. ZeRO-3 leaves each with no elements.
+        torch.manual_seed(0)  # so that all runs of one command are alike
+
+    @property
+    def has_been_used(self) -> bool:
+        return device.most_reserved() > 0 or self.has_run_out
 
     @property
     def has_run_out(self) -> bool:
@@ -49,20 +65,33 @@ class Emulation:
         """The work is about to start. An out-of-memory error that the script has caught by now was its own probing."""
         self._failures_before = self._failures()
 
+    def training_starts(self, model: nn.Module) -> None:
+        for parameter in model.parameters():
+            self._weights[parameter.dtype] += max(parameter.numel(), 1) * parameter.element_size()
+        self.kernels.multiplied.clear()
+
     def batch_starts(self) -> None:
         self.kernels.guesses.clear()
+        self.host.take_a_sample()
 
     def reads_true_values(self) -> bool:
         """Tells whether the user's own code has read values of its batch back, as when it trims the padding."""
         return any(trust is Trust.REAL and not is_installed(line) for line, trust in self.kernels.reads.items())
 
-    def without_large_copies_on_the_host(self) -> contextlib.AbstractContextManager[None]:
-        return dispatcher.without_large_copies_on_the_host()
+    def planned_job(self, batch_size: int, accumulation: int) -> PlannedJob:
+        quantized = Counter({dtype: size for dtype, size in self._weights.items() if not dtype.is_floating_point})
+        weights = self._weights
+        if quantized.total() > _QUANTIZED_SHARE * self._weights.total():
+            weights = quantized
+        return PlannedJob(_usual(weights), _usual(self.kernels.multiplied), batch_size, accumulation)
 
     def describe(self, result: Result, capture: Capture | None) -> None:
         result.most_reserved = device.most_reserved()
         if not capture:
             return
+        if self._request.keeps_allocations and self.has_been_used:
+            allocations.save(self._folder)
+        result.largest_workspace = self._cudnn.largest_workspace
         result.has_allocator_settings = capture.setup.expandable_segments or settings.counter("max_split_size") > 0
         if self._cudnn.caught:
             result.notes.append(Note(NoteKind.SMALLER_WORKSPACES))
@@ -81,3 +110,9 @@ class Emulation:
             if trust is Trust.GUESSED and line in self.kernels.sized:
                 got = "largest size"
             yield Note(NoteKind.VALUE_READ, got, line=line)
+
+
+def _usual(counts: Counter[torch.dtype]) -> str:
+    for dtype, _ in counts.most_common(1):
+        return str(dtype).removeprefix("torch.")
+    return ""

@@ -10,16 +10,15 @@ class Communicators:
     def __init__(self, request: Request, result: Result) -> None:
         self._request, self._result = request, result
         self._used: set[object] = set()
-        self._uses_all_to_all = False
         self._set_aside()
 
     def note(self, call: Call) -> None:
         if communicator := communicator_of(call):
             self._used.add(communicator)
-            self._uses_all_to_all |= call.operator.name.startswith("alltoall")
+            self._result.uses_all_to_all |= call.operator.name.startswith("alltoall")
             self._set_aside()
 
     def _set_aside(self) -> None:
-        allowance = self._request.machine.allowance(len(self._used), uses_all_to_all=self._uses_all_to_all)
+        allowance = self._request.machine.allowance(len(self._used), uses_all_to_all=self._result.uses_all_to_all)
         self._result.allowance, self._result.communicators = allowance, len(self._used)
         device.set_allowance(allowance.size(high=self._request.has_high_allowance))

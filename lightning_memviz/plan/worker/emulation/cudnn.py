@@ -19,17 +19,18 @@ class Cudnn:
 
     Attributes:
         caught: The failed allocations after which torch went on with another engine.
+        largest_workspace: The most that one convolution has allocated and freed again.
     """
 
     def __init__(self, *, has_kernels: bool) -> None:
-        self.caught = 0
+        self.caught = self.largest_workspace = 0
         self._is_on = has_kernels and device.has_cudnn()
         if not self._is_on:
             settings.keep_cudnn_off()
         self._benchmark_was_asked = settings.keep_cudnn_from_benchmarking()
 
     def convolve(self, run_kernel: Callable[[], Any]) -> Any:
-        before = settings.counter("num_ooms")
+        before, freed_before = settings.counter("num_ooms"), settings.freed_bytes()
         device.set_fallback(True)
         try:
             result = run_kernel()
@@ -42,6 +43,7 @@ class Cudnn:
         if result is None:  # no engine fits. That ends the run, unless it stretches the capacity.
             result = run_kernel()
         self.caught += settings.counter("num_ooms") - before
+        self.largest_workspace = max(self.largest_workspace, settings.freed_bytes() - freed_before)
         return result
 
     def notes(self, operators: set[str]) -> Iterator[Note]:

@@ -1,16 +1,37 @@
 """The worker calls the stand-in's own functions through this module."""
 
 import ctypes
+import os
+from pathlib import Path
+
+from lightning_memviz.plan.protocol import Request
+from lightning_memviz.plan.ranks import MAX_GPUS_A_NODE
 
 _library = ctypes.PyDLL(None)
 
 
-def claim() -> None:
-    """Lets only this process allocate on the device. The stand-in reads its settings from the environment again."""
-    _library.standin_most_used.restype = ctypes.c_size_t
-    _library.standin_launches.restype = ctypes.c_size_t
+def claim(request: Request, heartbeat: Path) -> None:
+    """Makes the device the card that was asked for, and lets this process allocate on it."""
+    gpu = request.machine.gpu
+    settings = {
+        "NAME": gpu.card.name,
+        "BYTES": gpu.capacity,
+        "CAPABILITY": gpu.card.capability,
+        "MULTIPROCESSORS": gpu.card.multiprocessors,
+        "STRETCHES": int(request.stretches),
+        "HAS_NO_LIMIT": int(request.keeps_allocations),
+        "HEARTBEAT": heartbeat,
+    }
+    os.environ.update({f"STANDIN_{name}": str(value) for name, value in settings.items()})
+    _library.standin_most_used.restype = _library.standin_launches.restype = ctypes.c_size_t
     _library.standin_unsupported.restype = ctypes.c_char_p
     _library.standin_claim()
+
+
+def set_devices(count: int) -> int:
+    """Returns how many there are then."""
+    _library.standin_set_devices(count)
+    return min(count, MAX_GPUS_A_NODE)
 
 
 def set_allowance(size: int) -> None:
@@ -48,8 +69,16 @@ def set_fallback(is_there: bool) -> None:
 
 
 def most_reserved() -> int:
-    """Returns the most that was reserved. Unlike with torch's counter, the script cannot reset it."""
-    return int(_library.standin_most_used(0))
+    """Returns that of the fullest device. Unlike torch's counter, the script cannot reset it."""
+    return max(int(_library.standin_most_used(index)) for index in range(MAX_GPUS_A_NODE))
+
+
+def forget_most_reserved() -> None:
+    _library.standin_forget_most_used(0)
+
+
+def indexes_in_use() -> list[int]:
+    return [index for index in range(MAX_GPUS_A_NODE) if _library.standin_has_context(index)]
 
 
 def kernels_launched() -> int:

@@ -8,12 +8,14 @@ from typing import Any
 
 from lightning_memviz import patching
 from lightning_memviz.plan.network import clients
+from lightning_memviz.plan.protocol import scratch_folder
 from lightning_memviz.plan.worker.isolation import trackers
 
 SAFETENSORS_FILE = patching.Target("safetensors", "serialize_file", "keep its writes within a plan's view")
 
 
-def before_any_import(scratch: Path) -> None:
+def before_any_import() -> None:
+    scratch = scratch_folder()
     clients.let_reads_through()
     trackers.disable(scratch)
     _avoid_direct_system_calls(scratch)

@@ -2,6 +2,7 @@
 
 import io
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +13,39 @@ from lightning_memviz.capture.scan.scanner import storages_in
 from lightning_memviz.model.units import MIB
 from lightning_memviz.patching import Function, Target
 from lightning_memviz.plan.overlay import downloads
+from lightning_memviz.plan.worker.host.deferral import Deferral
+from lightning_memviz.plan.worker.torch_private.loaders import leaves_of
 
 _MAX_SAVED = 256 * MIB  # a smaller file is written whole, since a script may load it again
+_MAX_COMPUTED = 1024 * MIB  # on the host, where it may be data
 SAVES = [
     Target(module, "save", "keep made-up weights from filling the disk") for module in ("torch", "torch.serialization")
 ]
 DOWNLOAD = Target("torch.hub", "download_url_to_file", "keep a real download after the plan")
 
 
-def skip_large_data() -> None:
-    """`torch.save` leaves out the data of large tensors on the device. It is made up, and could fill the disk."""
+def skip_large_data(deferral: Deferral) -> None:
+    """`torch.save` leaves out the data of large weights. It is made up, and could fill the disk."""
     for target in SAVES:
-        patching.wrap(target, _save)
+        patching.wrap(target, partial(_save, deferral))
 
 
-def _save(save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(f, io.BytesIO) or _bytes_on_the_device(obj) <= _MAX_SAVED:
-        save(obj, f, *args, **kwargs)
+def _save(deferral: Deferral, save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    content = obj.state_dict() if isinstance(obj, torch.nn.Module) else obj
+    if isinstance(obj, torch.TypedStorage):  # as pickle saves a tensor's
+        content = torch.empty(0, dtype=obj.dtype, device=obj.device).set_(obj)
+    deferred = [each for each in leaves_of(content) if isinstance(each, torch.Tensor) and deferral.has(each)]
+    is_large = _bytes_on_the_device(content) > _MAX_SAVED or sum(each.nbytes for each in deferred) > _MAX_COMPUTED
+    if is_large and not isinstance(f, io.BytesIO):
+        with torch.serialization.skip_data():
+            save(obj, f, *args, **kwargs)
         return
-    with torch.serialization.skip_data():
-        save(obj, f, *args, **kwargs)
+    for tensor in deferred:
+        deferral.compute(tensor)
+    save(obj, f, *args, **kwargs)
 
 
 def _bytes_on_the_device(value: Any) -> int:
-    if isinstance(value, torch.nn.Module):
-        value = value.state_dict()
     on_device = storages_in(value).get("cuda:0", {})
     return sum(part.size for parts in on_device.values() for part in parts)
 

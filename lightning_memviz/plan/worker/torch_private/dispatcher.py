@@ -3,7 +3,6 @@
 A dispatch mode would do that too, but torch takes other paths under one, and they allocate differently.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,8 +19,7 @@ _NUMBERS = (int, float, complex)
 # torch calls these with a number that it has put on the device, and cannot hand such a tensor to Python.
 _UNREACHABLE = ("pow.Tensor_Tensor_out",)
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
-_LARGE_COPY = 2**16  # elements. A smaller copy takes too little of the host's memory to matter.
-_skips_copies = False
+_WITH_OTHER_KERNELS = ("copy_", "mkldnn_convolution")  # they read memory in a kernel that serves all devices
 
 
 class AtenOperator(NamedTuple):
@@ -39,17 +37,25 @@ class Call(NamedTuple):
     run_kernel: Callable[[], Any]
 
 
-def intercept_cuda_operators(handler: Callable[[Call], Any]) -> None:
-    """The handler gets each call that has a CUDA tensor and is no view, and returns its result."""
+Handler = Callable[[Call], Any]
+
+
+def intercept_operators(on_cuda: Handler, on_the_host: Handler) -> None:
+    """A handler gets each call on its device that is no view, and returns the result."""
     library = _new_library("aten")
     has_kernel = C._dispatch_has_kernel_for_dispatch_key
     for full_name in C._dispatch_get_all_op_names():
         namespace, _, overload = full_name.partition("::")
-        is_wanted = namespace == "aten" and (has_kernel(full_name, "CUDA") or overload == "copy_")
-        if not is_wanted or overload in _UNREACHABLE or has_kernel(full_name, _KEY):
+        if namespace != "aten" or overload in _UNREACHABLE or has_kernel(full_name, _KEY):
+            continue
+        if has_kernel(full_name, "CUDA") or overload in _WITH_OTHER_KERNELS:
+            handlers = {C.DispatchKey.CUDA: on_cuda, C.DispatchKey.CPU: on_the_host}
+        elif has_kernel(full_name, "CPU"):
+            handlers = {C.DispatchKey.CPU: on_the_host}
+        else:
             continue
         if operator := _describe(overload):
-            library.impl(overload, _kernel(operator, handler), _KEY, with_keyset=True)
+            library.impl(overload, _kernel(operator, handlers), _KEY, with_keyset=True)
 
 
 def intercept_collectives(handler: Callable[[Call], Any]) -> None:
@@ -59,18 +65,7 @@ def intercept_collectives(handler: Callable[[Call], Any]) -> None:
         namespace, _, name = full_name.partition("::")
         if namespace == "c10d" and name != "check_for_nan":
             operator = AtenOperator(name, getattr(torch.ops.c10d, name).default, (), False, False)
-            library.impl(name, _kernel(operator, handler), _KEY, with_keyset=True)
-
-
-@contextlib.contextmanager
-def without_large_copies_on_the_host() -> Iterator[None]:
-    """Skips large copies on the host. Their targets are never written, so they take none of the host's memory."""
-    global _skips_copies
-    _skips_copies = True
-    try:
-        yield
-    finally:
-        _skips_copies = False
+            library.impl(name, _kernel(operator, {C.DispatchKey.CUDA: handler}), _KEY, with_keyset=True)
 
 
 def _new_library(namespace: str) -> torch.library.Library:
@@ -100,9 +95,8 @@ def _written_arguments(function: Any) -> Iterator[int | str]:
             yield position
 
 
-def _kernel(operator: AtenOperator, handler: Callable[[Call], Any]) -> Callable[..., Any]:
+def _kernel(operator: AtenOperator, handlers: dict[Any, Handler]) -> Callable[..., Any]:
     below = C._dispatch_keyset_full_after(getattr(C.DispatchKey, _KEY))
-    cuda = C.DispatchKey.CUDA
     set_eval_frame = C._dynamo.eval_frame.set_eval_frame
     redispatch = operator.function._handle.redispatch_boxed
     arguments = operator.function._schema.arguments
@@ -111,15 +105,14 @@ def _kernel(operator: AtenOperator, handler: Callable[[Call], Any]) -> Callable[
     ]
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _skips_copies and operator.name == "copy_" and args[0].is_cpu and args[0].numel() > _LARGE_COPY:
-            return args[0]
         keys &= below
         before = set_eval_frame(None)  # compiled code may be running, and Dynamo would compile the handler
         try:
             with C.DisableTorchFunction():
                 if any(isinstance(args[position], _NUMBERS) for position in tensors):
                     args = _with_tensors_for_numbers(args, tensors)
-                if keys.highestPriorityTypeId() != cuda:
+                handler = handlers.get(keys.highestPriorityTypeId())
+                if not handler:
                     return pass_on(redispatch, keys, *args, **kwargs)
                 return handler(Call(operator, args, kwargs, partial(pass_on, redispatch, keys, *args, **kwargs)))
         finally:

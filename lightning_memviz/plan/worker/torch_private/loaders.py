@@ -27,6 +27,16 @@ class Source(NamedTuple):
         return isinstance(self.dataset, IterableDataset)
 
     @property
+    def batch_size(self) -> int:
+        """It is 0 where a sampler of the user's own makes the batches, or the data set does."""
+        if not self.is_batched:
+            return 0
+        size = getattr(self.sampler, "batch_size", None) or 0
+        if getattr(self.sampler, "split_batches", False):  # Accelerate divides each batch among the ranks
+            size //= self.sampler.num_processes
+        return int(size)
+
+    @property
     def may_be_used_up(self) -> bool:
         return self.is_stream or isinstance(self.sampler, Iterator)
 

@@ -15,12 +15,14 @@ from torch import Tensor
 from lightning_memviz.frames import is_model_code, package_of
 from lightning_memviz.plan.worker.emulation import device
 from lightning_memviz.plan.worker.emulation.cudnn import CONVOLUTIONS, Cudnn
-from lightning_memviz.plan.worker.torch_private.dispatcher import Call, intercept_collectives, intercept_cuda_operators
+from lightning_memviz.plan.worker.host.deferral import Deferral
+from lightning_memviz.plan.worker.torch_private.dispatcher import Call, intercept_collectives, intercept_operators
 from lightning_memviz.plan.worker.values import compute
 from lightning_memviz.plan.worker.values.compute import expanded, on_device, on_host
 from lightning_memviz.plan.worker.values.shadows import Shadows, Trust, Values, is_float, is_small
 
 MAX_GUESSES = 10_000  # at one line in one batch
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "_scaled_mm", "_grouped_mm", "cudnn_convolution"})
 _UNIQUE = ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
 
 
@@ -31,9 +33,12 @@ class Kernels:
         reads: Each line that read a value back, with the least trust in what it got.
         sized: The lines among them where the value gave a tensor its size.
         operators: The names of all that ran.
+        multiplied: The elements that went into products of matrices and into convolutions, by their type.
     """
 
-    def __init__(self, cudnn: Cudnn) -> None:
+    def __init__(self, cudnn: Cudnn, deferral: Deferral) -> None:
+        self.multiplied: Counter[torch.dtype] = Counter()
+        self._deferral = deferral
         self.reads: dict[str, Trust] = {}
         self.sized: set[str] = set()
         self.operators: set[str] = set()
@@ -52,7 +57,7 @@ class Kernels:
             **dict.fromkeys(_UNIQUE, self._unique),
             **dict.fromkeys(CONVOLUTIONS, self._convolve),
         }
-        intercept_cuda_operators(self._run)
+        intercept_operators(self._run, deferral.run)
         intercept_collectives(self._exchange)
 
     def _run(self, call: Call) -> Any:
@@ -61,6 +66,8 @@ class Kernels:
         tensors = list(on_device(*call.args, *call.kwargs.values()))
         if not all(each.layout == torch.strided and not each.is_nested for each in tensors):
             return call.run_kernel()
+        if call.operator.name in _PRODUCTS:
+            self.multiplied[tensors[0].dtype] += sum(each.numel() for each in tensors)
         if not self._depth and device.kernels_launched() != self._launches:
             self._shadows.doubt_filled()
         self._depth += 1
@@ -111,7 +118,12 @@ class Kernels:
         elif not target.is_cuda:
             data = self._read_back(source).data
             with torch.no_grad():
-                torch.ops.aten.copy_(target, data)
+                if data.dim():
+                    torch.ops.aten.copy_(target, data)
+                else:  # the host can put that off
+                    torch.ops.aten.fill_(target, data.to(target.dtype).item())
+        elif self._deferral.has(source) and is_float(source):
+            self._write(target, None)
         elif not source.is_cuda:
             # Floats from the host are weights or samples. Other samples would select other rows.
             trust = Trust.GUESSED if is_float(source) and source.numel() > 1 else Trust.REAL

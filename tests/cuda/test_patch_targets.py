@@ -3,11 +3,14 @@
 import importlib
 from importlib.util import find_spec
 
+import pytest
 from helpers.targets import declared_targets
 
 ONE_OR_THE_OTHER = {"httpx", "httpx2"}
 
 
+@pytest.mark.cuda
+@pytest.mark.slow
 def test_every_declared_target_is_there():
     """A library that is not installed fails this too, so that no target goes untested."""
     targets = declared_targets()
