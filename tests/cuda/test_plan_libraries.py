@@ -82,7 +82,8 @@ def test_a_workspace_that_does_not_fit_makes_way_for_the_next_engine():
     assert roomy["peak_bytes"] == pytest.approx(2 * 768 * MIB, rel=0.01) and "cudnn.benchmark" in roomy["notes"][-1]
     options = ("--gpu", "A100", "--allowance", "0", "--memory")
     small = plan_json(*options, "1GiB", "--largest", "1:1", script, "{}")
-    assert small["peak_bytes"] == pytest.approx(768 * MIB, rel=0.01) and "another engine" in small["notes"][1]
+    assert small["peak_bytes"] == pytest.approx(768 * MIB, rel=0.01)
+    assert any("another engine" in note for note in small["notes"])
     assert plan_json(*options, "700MiB", script, status=1)["verdict"] == "does_not_fit"
 
 

@@ -14,6 +14,7 @@ from lightning_memviz.model.units import MIB
 from lightning_memviz.patching import Function, Target
 from lightning_memviz.plan.overlay import downloads
 from lightning_memviz.plan.worker.host.deferral import Deferral
+from lightning_memviz.plan.worker.torch_private.dispatcher import tensor_over
 from lightning_memviz.plan.worker.torch_private.loaders import leaves_of
 
 _MAX_SAVED = 256 * MIB  # a smaller file is written whole, since a script may load it again
@@ -33,7 +34,7 @@ def skip_large_data(deferral: Deferral) -> None:
 def _save(deferral: Deferral, save: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     content = obj.state_dict() if isinstance(obj, torch.nn.Module) else obj
     if isinstance(obj, torch.TypedStorage):  # as pickle saves a tensor's
-        content = torch.empty(0, dtype=obj.dtype, device=obj.device).set_(obj)
+        content = tensor_over(obj)
     deferred = [each for each in leaves_of(content) if isinstance(each, torch.Tensor) and deferral.has(each)]
     is_large = _bytes_on_the_device(content) > _MAX_SAVED or sum(each.nbytes for each in deferred) > _MAX_COMPUTED
     if is_large and not isinstance(f, io.BytesIO):

@@ -152,3 +152,9 @@ def storage_id(tensor: Tensor) -> int:
     """
     address: int = C._storage_address(tensor)
     return address
+
+
+def tensor_over(storage: Any) -> torch.Tensor:
+    """Takes a TypedStorage, whose public methods all warn that it is deprecated."""
+    untyped = storage._untyped_storage
+    return torch.empty(0, dtype=storage.dtype, device=untyped.device).set_(untyped)
