@@ -21,7 +21,7 @@ PYTEST = -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The stand-in needs Linux.
 CUDA_TESTS = $(if $(filter Linux,$(shell uname)),$(CUDA_VENV)/.cuda)
 
-.PHONY: demo lint test test-slow slow-on-the-cpu slow-on-cuda test-all test-cuda test-gpu test-torch smoke environments patches bench bench-cuda
+.PHONY: demo lint test test-slow slow-on-the-cpu slow-on-cuda test-fixes test-all test-cuda test-gpu test-torch smoke environments patches bench bench-cuda
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -45,9 +45,12 @@ slow-on-the-cpu:
 	$(BIN)/python -m pytest tests/integration -m slow $(ARGS)
 
 slow-on-cuda:
-	$(ON_CUDA) $(PYTEST) tests/cuda -m slow $(ARGS)
+	$(ON_CUDA) $(PYTEST) tests/cuda -m 'slow and not exhaustive' $(ARGS)
 
-test-all: test test-slow
+test-fixes: $(CUDA_VENV)/.cuda
+	$(ON_CUDA) -m pytest -n 2 tests/cuda/test_plan_fix.py $(ARGS)
+
+test-all: test test-slow test-fixes
 
 test-cuda: $(CUDA_VENV)/.cuda
 	$(ON_CUDA) $(PYTEST) tests/cuda $(ARGS)

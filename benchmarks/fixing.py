@@ -1,6 +1,7 @@
 """What `plan --fix` finds for jobs of full size, and what that costs. CUDA_PYTHON has the CUDA build."""
 
 import json
+import re
 import subprocess
 import tempfile
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from planning import GIB, PYTHON
 
 LLAMA, FSDP = "examples/fine_tune.py", "--fsdp --accumulate 8 --length 2048"
+OF_A_PLAN = re.compile(r"(?m)^  \w.*: (?:fits|does not fit|fails with|checking its training)")
 JOBS = {
     "Llama 3.1 8B, LoRA, 2 x 4,096 tokens, RTX 4090": f"--gpu RTX-4090 {LLAMA} --lora --batch-size 2",
     "The same model in full, FSDP, 4 x A100-40GB": f"--gpu A100-40GB --gpus 4 {LLAMA} {FSDP}",
@@ -25,7 +27,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             command = [PYTHON, "-m", "lightning_memviz", "plan", "--fix", "--json", "-o", folder, *arguments.split()]
             done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
-        found, plans = json.loads(done.stdout), 2 + done.stderr.count("\n  ")
+        found, plans = json.loads(done.stdout), 2 + len(OF_A_PLAN.findall(done.stderr))
         fix = found["fix"] or found["closest"]
         print(
             f"  {name}: {found['peak_bytes'] / GIB:.1f} to {fix['peak_bytes'] / GIB:.1f} GiB, "

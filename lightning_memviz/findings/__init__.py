@@ -3,58 +3,23 @@
 from collections.abc import Iterator
 
 from lightning_memviz.findings import (
-    activations_dominate,
-    attention_matrices,
-    ddp_bucket_copy,
-    dense_embedding,
     fragmentation,
     fsdp_single_unit,
-    kept_view,
-    large_logits,
     large_share,
     missing_ranks,
-    not_needed,
-    optimizer_temporaries,
-    oversized_buckets,
     queued_batches,
     rank_imbalance,
-    repeated_casts,
-    repeated_copies,
-    stale_gradients,
-    unused_gradients,
-    whole_gradients,
+    savings,
     wrong_device,
 )
 from lightning_memviz.findings.failed_batch import until_the_failure
-from lightning_memviz.findings.what_if import Remedy
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.findings import Finding
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import ALARMS, GARBAGE, LEAK, NO_OWNER, NOT_MEASURED, OOM, PILE_UP
 
-_SAVINGS = (
-    unused_gradients,
-    not_needed,
-    dense_embedding,
-    repeated_copies,
-    stale_gradients,
-    optimizer_temporaries,
-    repeated_casts,
-    kept_view,
-    attention_matrices,
-    large_logits,
-    activations_dominate,
-    ddp_bucket_copy,
-    whole_gradients,
-    oversized_buckets,
-)
 _RULES = (fragmentation, fsdp_single_unit, rank_imbalance, wrong_device, queued_batches, missing_ranks)
-
-
-def remedies_for(job: Job) -> Iterator[Remedy]:
-    for rule in _SAVINGS:
-        yield from rule.remedies(job)
 
 
 def of_failure(failure: Failure) -> Finding:
@@ -73,12 +38,10 @@ def _recorded(capture: Capture) -> Iterator[Finding]:
 def diagnose(job: Job) -> list[Finding]:
     """An out-of-memory first, then what grows, then the rest by bytes, and last what was not measured."""
     found = [finding for capture in job.captures for finding in _recorded(capture)]
-    advised = until_the_failure(job) or job
-    growing = tuple(f"{each.location}." for each in found if each.code in (LEAK, PILE_UP))  # their cure is said there
-    unsaid = (
-        each for each in remedies_for(advised) if not any(path.endswith(f".{each.location}.") for path in growing)
-    )
-    found += filter(None, (remedy.finding(advised) for remedy in unsaid))
+    growing = [f"{each.location}." for each in found if each.code in (LEAK, PILE_UP)]
+    for saving in savings.find(until_the_failure(job) or job):
+        if not any(path.endswith(f".{saving.location}.") for path in growing):  # otherwise its cure is said there
+            found.append(saving)
     found += [finding for rule in _RULES for finding in rule.find(job)]
     found += large_share.find(job, found.copy())
     return sorted(

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lightning_memviz.findings.what_if import MIN_BYTES_OF_A_SETTING, saving, scaled
+from lightning_memviz.changes.base import MIN_BYTES_OF_A_SETTING, Change
+from lightning_memviz.changes.blocks import scaled
+from lightning_memviz.changes.replaying import saving
 from lightning_memviz.model.blocks import Blocks
 from lightning_memviz.model.findings import Finding
 from lightning_memviz.model.job import Job, TracedBatch
@@ -16,6 +18,16 @@ from lightning_memviz.model.view import TableView
 class SingleUnit:
     gathered: int
     saving: int  # with two blocks gathered at a time
+
+
+@dataclass(frozen=True)
+class _GatherTwoBlocks(Change):
+    """FSDP gathers the running block and the one that is prefetched."""
+
+    share: float  # of the weights, in one block
+
+    def replay(self, batch: TracedBatch, view: TableView) -> Blocks:
+        return scaled(view.blocks, view.blocks.category == COMMUNICATION, min(2 * self.share, 1))
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -33,13 +45,8 @@ def find(job: Job) -> Iterator[Finding]:
     ):
         node = largest
     share = largest.total_bytes / gathered if largest else 1
-
-    def wrapped(batch: TracedBatch, view: TableView) -> Blocks:
-        """The running block and the one that is prefetched."""
-        return scaled(view.blocks, view.blocks.category == COMMUNICATION, min(2 * share, 1))
-
     if share <= 0.75 and gathered >= MIN_BYTES_OF_A_SETTING:
-        details = SingleUnit(gathered, saving(job, wrapped).size)
+        details = SingleUnit(gathered, saving(job, _GatherTwoBlocks(share)).size)
         yield Finding("fsdp_single_unit", worst.rank, worst.capture.setup.fsdp_units[0], gathered, details)
 
 

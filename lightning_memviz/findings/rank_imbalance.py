@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning_memviz.analysis.largest import largest_layers
-from lightning_memviz.findings.what_if import MIN_BYTES
+from lightning_memviz.changes.base import MIN_BYTES
 from lightning_memviz.model.findings import Finding
 from lightning_memviz.model.job import Job, TracedBatch, worst_of
 from lightning_memviz.model.labels import CATEGORIES

@@ -22,6 +22,11 @@ FRAMEWORKS: tuple[Framework, ...] = (
 )
 
 
+def named(name: str) -> Framework:
+    """Returns the plain loop for a name that is not known."""
+    return next((framework for framework in FRAMEWORKS if framework.name == name), FRAMEWORKS[-1])
+
+
 def driving_the_loop() -> Framework:
     """Returns the framework that is running the current training batch."""
     return next(framework for framework in FRAMEWORKS if framework.drives_the_loop())

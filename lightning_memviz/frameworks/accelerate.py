@@ -8,12 +8,21 @@ from typing_extensions import override
 
 from lightning_memviz import patching
 from lightning_memviz.frameworks.base import Framework
+from lightning_memviz.frameworks.switches import advice, broadcast, can_use_fsdp2
+from lightning_memviz.model.code import Arguments, Code, Statements
+from lightning_memviz.model.script import TRAINER, Script
 
 if TYPE_CHECKING:
+    from lightning_memviz.plan.worker.observing import Observer
     from lightning_memviz.plan.worker.planned_run import PlannedRun
 
 LAUNCH = patching.Target("accelerate.commands.launch", "_validate_launch_command", "find the GPUs that it is asked for")
 PORT_CHECK = patching.Target("accelerate.utils.launch", "is_port_in_use", "launch with no connection")
+NEW_ACCELERATOR, PREPARE, ACCUMULATE = (
+    patching.Target("accelerate.accelerator", f"Accelerator.{name}", "find where a change goes in the script")
+    for name in ("__init__", "prepare", "accumulate")
+)
+_BEFORE_PREPARE = "Before accelerator.prepare()"
 
 
 class Accelerate(Framework):
@@ -28,6 +37,62 @@ class Accelerate(Framework):
     def prepare_plan(self, run: "PlannedRun") -> None:
         patching.before(LAUNCH, _show_enough_gpus)
         patching.wrap(PORT_CHECK, lambda *args, **kwargs: False)
+
+    @override
+    def observe(self, observer: "Observer") -> None:
+        def note_accelerator(accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
+            if observer.handovers.note_call(TRAINER, accelerator) and kwargs.get("kwargs_handlers"):
+                observer.script.settings["has_handlers"] = "True"
+
+        patching.before(NEW_ACCELERATOR, note_accelerator)
+        patching.before(PREPARE, lambda accelerator, *args, **kwargs: observer.handovers.note_start(accelerator))
+        patching.before(ACCUMULATE, lambda *args: observer.script.settings.update(accumulates="True"))
+
+    @override
+    def bucket_views(self, script: Script) -> Code:
+        imports = "from accelerate import DistributedDataParallelKwargs"
+        if "has_handlers" not in script.settings:
+            handlers = "[DistributedDataParallelKwargs(gradient_as_bucket_view=True)]"
+            return [Arguments(script.call(TRAINER, "Accelerator"), {"kwargs_handlers": handlers}, imports)]
+        handler = f"{script.start.name}.ddp_handler"
+        lines = [imports, f"{handler} = {handler} or DistributedDataParallelKwargs()"]
+        lines.append(f"{handler}.gradient_as_bucket_view = True")
+        return [Statements(script.start, "before", _BEFORE_PREPARE, "\n".join(lines))]
+
+    @override
+    def reduce_each_batch(self, script: Script, *, has_fsdp: bool) -> list[Code]:
+        line = f"{script.start.name}.gradient_state.plugin_kwargs.update(sync_each_batch=True)"
+        words = "Give the Accelerator a GradientAccumulationPlugin with sync_each_batch=True."
+        return [[Statements(script.start, "before", _BEFORE_PREPARE, line, words)]]
+
+    @override
+    def accumulation(self, script: Script, count: int) -> list[Code]:
+        if "accumulates" not in script.settings:
+            return [advice(f"Put the step under accelerator.accumulate(), with gradient_accumulation_steps={count}.")]
+        return [[Arguments(script.call(TRAINER, "Accelerator"), {"gradient_accumulation_steps": str(count)})]]
+
+    @override
+    def sharding(self, script: Script) -> list[Code]:
+        if not can_use_fsdp2(script) or script.layer_paths:
+            return [advice("Choose FSDP of version 2 in Accelerate's configuration.")]
+        classes = [name.rpartition(".")[2] for name in dict.fromkeys(script.blocks.classes.values())]
+        options = f'auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap={classes}'
+        plugin = {"fsdp_plugin": f"FullyShardedDataParallelPlugin(fsdp_version=2, {options})"}
+        imports = "from accelerate import FullyShardedDataParallelPlugin"
+        sending = f"import torch\n{broadcast(script.built.name, f'{script.start.name}.device')}"
+        in_the_call = Arguments(script.call(TRAINER, "Accelerator"), plugin, imports)
+        return [[in_the_call, Statements(script.start, "before", _BEFORE_PREPARE, sending)]]
+
+    @override
+    def unit_for_each_block(self, script: Script) -> Code:
+        return advice("Set fsdp_auto_wrap_policy to TRANSFORMER_BASED_WRAP in Accelerate's configuration.")
+
+    @override
+    def precision(self, script: Script, precision: str) -> list[Code]:
+        short = {"bf16-mixed": '"bf16"', "16-mixed": '"fp16"'}.get(precision)
+        if not short:
+            return super().precision(script, precision)
+        return [[Arguments(script.call(TRAINER, "Accelerator"), {"mixed_precision": short})]]
 
     @override
     def loads_weights_once(self) -> bool:

@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from lightning_memviz.frames import running_frames
+from lightning_memviz.frameworks.switches import Switches
 
 if TYPE_CHECKING:
     from lightning_memviz.attach.process import Attachment
+    from lightning_memviz.plan.worker.observing import Observer
     from lightning_memviz.plan.worker.planned_run import PlannedRun
 
 
-class Framework:
+class Framework(Switches):
     """``attach`` and ``prepare_plan`` are called before the script starts, whether or not it uses the framework.
 
     So they only ask for patches, which take effect if the script imports it. Both are optional.
@@ -26,6 +28,9 @@ class Framework:
 
     def prepare_plan(self, run: "PlannedRun") -> None:
         """Makes the framework work on the stand-in, save nothing, and reach all of its work within a few steps."""
+
+    def observe(self, observer: "Observer") -> None:
+        """Tells `--fix` where the script gives the framework its settings, and what they are."""
 
     def loads_weights_once(self) -> bool:
         """Tells whether only the first rank of this job holds the weights in the host's memory."""

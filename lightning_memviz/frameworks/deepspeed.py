@@ -7,7 +7,10 @@ from typing_extensions import override
 
 from lightning_memviz import patching
 from lightning_memviz.frameworks.base import Framework
+from lightning_memviz.frameworks.switches import advice
 from lightning_memviz.inert import Inert
+from lightning_memviz.model.code import Code
+from lightning_memviz.model.script import Script
 from lightning_memviz.patching import Function, Target
 
 if TYPE_CHECKING:
@@ -52,6 +55,23 @@ class DeepSpeedEngine(Framework):
         for target in OVERFLOW_CHECKS:
             patching.wrap(target, lambda *args, **kwargs: False)
         patching.before(SLOTS, _give_enough_slots)
+
+    @override
+    def free_gradients(self, script: Script) -> Code:
+        return []  # the engine does that
+
+    @override
+    def accumulation(self, script: Script, count: int) -> list[Code]:
+        return [advice(f"Set gradient_accumulation_steps to {count} in DeepSpeed's configuration.")]
+
+    @override
+    def sharding(self, script: Script) -> list[Code]:
+        return [advice("Set the stage of zero_optimization to 3 in DeepSpeed's configuration.")]
+
+    @override
+    def precision(self, script: Script, precision: str) -> list[Code]:
+        kind = "bf16" if precision.startswith("bf16") else "fp16"
+        return [advice(f"Enable {kind} in DeepSpeed's configuration.")]
 
 
 def _give_enough_slots(resource_pool: dict[str, int], inclusion: str, exclusion: str) -> None:

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,17 +12,22 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import override
 
 from lightning_memviz import patching
-from lightning_memviz.frameworks.base import Framework
+from lightning_memviz.frameworks.strategies import PURPOSE, WithStrategies, strategy_targets
+from lightning_memviz.frameworks.switches import broadcast, can_use_fsdp2
 from lightning_memviz.inert import Inert
+from lightning_memviz.model.code import Arguments, Code
+from lightning_memviz.model.script import NO_SYNC, TRAINER, Script
 from lightning_memviz.patching import Function, Target
 
 if TYPE_CHECKING:
+    from lightning_memviz.plan.worker.observing import Observer
     from lightning_memviz.plan.worker.planned_run import PlannedRun
 
 PACKAGES = ("lightning.fabric", "lightning_fabric")
 MAX_GPUS_A_NODE = 16  # the most that torch is built for
 
 NEW_FABRIC = [Target(f"{each}.fabric", "Fabric.__init__", "tell which loop is Fabric's") for each in PACKAGES]
+SYNC_SWITCHES = [Target(f"{each}.fabric", "Fabric.no_backward_sync", PURPOSE) for each in PACKAGES]
 LOGGERS = [Target(f"{each}.loggers.logger", "Logger.__new__", "keep a plan from logging") for each in PACKAGES]
 LAUNCHES = [
     Target(f"{package}.strategies.launchers.{module}", f"{launcher}.launch", "plan rank 0 alone")
@@ -30,6 +37,15 @@ LAUNCHES = [
         ("subprocess_script", "_SubprocessScriptLauncher"),
     )
 ]
+
+
+_SHARD = """def shard(model, mesh):
+    import torch
+    from torch.distributed.fsdp import fully_shard
+{broadcast}
+    for block in {blocks}:
+        fully_shard(block, mesh=mesh["data_parallel"])
+    return fully_shard(model, mesh=mesh["data_parallel"])"""
 
 
 class PlannedDevices:
@@ -91,8 +107,10 @@ def _parse_devices(parse: Function, devices: Any, found: int) -> Any:
 DEVICES = [PlannedDevices(package, "connector", "_Connector") for package in PACKAGES]
 
 
-class Fabric(Framework):
+class Fabric(WithStrategies):
     name = "fabric"
+    owner = "Fabric"
+    strategies = tuple(map(strategy_targets, PACKAGES))
 
     def __init__(self) -> None:
         self._has_been_made = False
@@ -117,8 +135,37 @@ class Fabric(Framework):
         for devices in DEVICES:
             devices.apply(run.visible_gpus)
 
+    @override
+    def observe(self, observer: "Observer") -> None:
+        super().observe(observer)
+        for package, target in zip(PACKAGES, NEW_FABRIC, strict=True):
+            patching.before(target, partial(_note_the_call, observer, package))
+        for target in SYNC_SWITCHES:
+            patching.before(target, lambda *args, **kwargs: observer.handovers.note_method(NO_SYNC, "no_backward_sync"))
+
+    @override
+    def reduce_each_batch(self, script: Script, *, has_fsdp: bool) -> list[Code]:
+        if not has_fsdp and NO_SYNC not in script.calls:
+            return []
+        return [[Arguments(script.call(NO_SYNC, "fabric.no_backward_sync"), {"enabled": "False"})]]
+
+    @override
+    def sharding(self, script: Script) -> list[Code]:
+        if not can_use_fsdp2(script) or script.layer_paths:
+            return [self.first_fsdp(script)]
+        sending = textwrap.indent(broadcast("model", "mesh.device_type"), "    ")
+        function = _SHARD.format(broadcast=sending, blocks=script.layers(list(script.blocks.classes), "model"))
+        (strategy,) = self.model_parallel(script, parallelize_fn="shard")
+        assert isinstance(strategy, Arguments)
+        return [[replace(strategy, imports=f"{strategy.imports}\n{function}")], self.first_fsdp(script)]
+
     def _note_fabric(self, *args: Any, **kwargs: Any) -> None:
         self._has_been_made = True
+
+
+def _note_the_call(observer: "Observer", package: str, fabric: Any, /, *args: Any, **kwargs: Any) -> None:
+    observer.script.package = package
+    observer.handovers.note_call(TRAINER, fabric)
 
 
 def _launch_here(launch: Function, launcher: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -167,6 +167,7 @@ class Setup:
     max_reserved_bytes: int = 0  # of the whole run, by the allocator's counter
     distribution: list[str] = field(default_factory=list)  # such as "FSDP2" and "tensor parallel"
     is_sharded: bool = False  # by FSDP or ZeRO, so that each rank needs less when there are more
+    framework: str = ""  # that runs the loop, by its name in `frameworks`
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lightning_memviz.model.differences import Alteration
 from lightning_memviz.model.failure import FailedAllocation
 from lightning_memviz.model.notes import Note, NoteKind
 
@@ -67,6 +68,7 @@ class Edit:
     number: int = 0  # of blocks, GPUs or samples in a batch
     changes_results: bool = False
     failure: str = ""  # what ended the plan that tried it
+    alteration: Alteration | None = None  # that the comparison of two plans has found
 
 
 @dataclass
@@ -83,6 +85,10 @@ class Fix:
     by_category: list[int] = field(default_factory=list)
     world_size: int = 1
     dirpath: str = ""
+    is_checked: bool = False  # the training was compared with and without the changes. Before version 4 it was not.
+    command: str = ""  # for a shell, if the changes are in it
+    patch: str = ""  # the file that has the edits of the source
+    patch_folder: str = ""  # that its paths start from, if that is not the working folder
 
 
 @dataclass(frozen=True)

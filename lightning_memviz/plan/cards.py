@@ -44,6 +44,7 @@ class Cards:
     def __init__(self, planner: Planner, machines: Sequence[Machine], tell: Callable[[str, int | None], None]) -> None:
         self._planner, self._machines, self._tell = planner, machines, tell
         self._shared: dict[tuple[int, int | None], _SharedRun | MemvizError] = {}  # by the family and the GPUs
+        self._planners: dict[tuple[Machine, int | None], Planner] = {}
         self._plans: dict[tuple[Machine, int | None], Capture] = {}
         self._launched = planner.request.gpus
 
@@ -65,7 +66,8 @@ class Cards:
         return rows
 
     def planner_for(self, machine: Machine, gpus: int | None = None) -> Planner:
-        return self._planner.for_another(machine=machine, gpus=gpus or self._launched)
+        key = machine, gpus or self._launched
+        return self._planners.setdefault(key, self._planner.for_another(machine=machine, gpus=key[1]))
 
     def plan(self, machine: Machine, gpus: int | None = None) -> Capture:
         """Returns that card's own plan."""

@@ -1,6 +1,7 @@
 """Runs the command once on the stand-in, and reads what the process that trained has left."""
 
 import os
+import pickle
 import re
 import runpy
 import shutil
@@ -21,11 +22,13 @@ from lightning_memviz.plan.protocol import (
     HEARTBEAT_FILE,
     OUTPUT_FILE,
     RUN_FOLDER,
+    TRAINING_FILE,
     UNREACHABLE_FILE,
     Request,
     Result,
     noted_on_the_way,
 )
+from lightning_memviz.plan.training import Training
 from lightning_memviz.plan.watching import Watch
 from lightning_memviz.plan.workspace import Workspace
 from lightning_memviz.report.sentences.notes import sentences
@@ -72,6 +75,7 @@ def cause_of(error: MemvizError) -> str:
 class WorkerRun:
     result: Result
     capture: Capture | None
+    training: Training | None = None  # if it was observed, and ran to its end
 
 
 def check_machine() -> None:
@@ -102,7 +106,7 @@ def run_command(request: Request, workspace: Workspace, tell: Callable[[str], No
     request.save(folder)
     for name in (UNREACHABLE_FILE, HEARTBEAT_FILE):
         (folder / name).touch()
-    started = workspace.start(request.command, _environment(request, workspace), folder / OUTPUT_FILE)
+    started = workspace.start(request.command, _environment(workspace), folder / OUTPUT_FILE)
     watch = Watch(started, folder, workspace.processes, tell)
     try:
         watch.until_the_end()
@@ -127,10 +131,13 @@ def run_worker(request: Request, workspace: Workspace, tell: Callable[[str], Non
     workspace.shared_modules = result.shared_modules
     if not result.capture_file:
         return WorkerRun(result, None)
-    return WorkerRun(result, codec.decode((folder / result.capture_file).read_bytes()))
+    run = WorkerRun(result, codec.decode((folder / result.capture_file).read_bytes()))
+    if request.is_observed and result.ending == "planned":
+        run.training = pickle.loads((folder / TRAINING_FILE).read_bytes())
+    return run
 
 
-def _environment(request: Request, workspace: Workspace) -> dict[str, str]:
+def _environment(workspace: Workspace) -> dict[str, str]:
     """It is the same for all runs that can share a server. So the request's file tells each process of the card."""
     scratch = workspace.scratch
     env = {name: value for name, value in os.environ.items() if not _OF_ANOTHER_JOB.fullmatch(name)}
@@ -141,9 +148,6 @@ def _environment(request: Request, workspace: Workspace) -> dict[str, str]:
     env["PATH"] = os.pathsep.join([str(scratch / cluster.PROGRAMS_FOLDER), env.get("PATH", os.defpath)])
     env["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / RUN_FOLDER / "inductor")
     env["TRITON_CACHE_DIR"] = str(scratch / "kernels")
-    if "expandable_segments" in request.changes.names:
-        name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in env else "PYTORCH_CUDA_ALLOC_CONF"
-        env[name] = ",".join(filter(None, [env.get(name), "expandable_segments:True"]))
     return env
 
 

@@ -12,10 +12,12 @@ from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.notes import Note, NoteKind, of_kind
 from lightning_memviz.model.plan import Plan, ValueSearch
+from lightning_memviz.model.script import Script
 from lightning_memviz.plan.host_limit import HostIsFull
 from lightning_memviz.plan.launch import WorkerRun, run_worker
-from lightning_memviz.plan.protocol import Request, Result, Script
+from lightning_memviz.plan.protocol import Request, Result
 from lightning_memviz.plan.search import Trial, largest_that_fits
+from lightning_memviz.plan.training import Training
 from lightning_memviz.plan.workspace import Workspace
 
 PLACEHOLDER = "{}"
@@ -31,7 +33,9 @@ class Planner:
     workspace: Workspace
     tell: Callable[[str], None]  # shows a message while a run is going
     starts_afresh: bool = False
-    script: Script = dataclasses.field(default_factory=Script)  # as the latest run found it
+    script: Script = dataclasses.field(default_factory=Script)  # as the latest plan found it
+    training: Training | None = None  # of the same plan
+    edited_files: dict[str, bytes] = dataclasses.field(default_factory=dict)  # that the runs see in place of the user's
 
     def plan(self) -> Capture:
         """Each verdict is from a run at the real capacity, first less the low allowance and then less the high one."""
@@ -58,6 +62,10 @@ class Planner:
                 run = exact
         return self._capture_of(run, high=True)
 
+    def training_alone(self, **changes: Any) -> Training | None:
+        """Runs the job only to see what its training does. ``changes`` are to the request."""
+        return self._run(stretches=True, is_eager=True, **changes).training
+
     def for_another(self, **changes: Any) -> "Planner":
         """Returns a planner for another card or number of GPUs. ``changes`` are to the request."""
         return dataclasses.replace(self, request=dataclasses.replace(self.request, **changes))
@@ -71,7 +79,7 @@ class Planner:
         gpu, result = self.request.machine.gpu, copy.deepcopy(run.result)
         result.allowance = self.request.machine.allowance(result.communicators, uses_all_to_all=result.uses_all_to_all)
         result.notes = [_about(gpu.name, note) for note in result.notes]
-        capture = self._capture_of(WorkerRun(result, copy.deepcopy(run.capture)), high=True)
+        capture = self._capture_of(WorkerRun(result, copy.deepcopy(run.capture), run.training), high=True)
         capture.setup.card = gpu.card
         return capture
 
@@ -109,13 +117,12 @@ class Planner:
     def _run(self, **changes: Any) -> WorkerRun:
         run = self._run_on_earlier_files(dataclasses.replace(self.request, **changes))
         if run.result.ending == "later epoch failed":  # it may need what the end of an epoch would have left
-            if "changes" in changes:
+            if "unchanged_command" in changes:
                 raise MemvizError(run.result.message)
             self.request = dataclasses.replace(self.request, later_epochs_failure=run.result.message)
             return self._run(**changes)
         if run.result.ending == "planned" and not (run.capture and run.capture.traces):
             raise NoBatch("the script ran no batch, so there is nothing to plan")
-        self.script = run.result.script
         return run
 
     def _run_on_earlier_files(self, request: Request) -> WorkerRun:
@@ -125,7 +132,8 @@ class Planner:
             self.workspace.start_afresh()
         has_earlier_files = bool(overlay.changed()) and not self.starts_afresh
         try:
-            return run_worker(request, self.workspace, self.tell)
+            with overlay.showing(self.edited_files):
+                return run_worker(request, self.workspace, self.tell)
         except MemvizError as error:
             if not has_earlier_files or isinstance(error, HostIsFull):
                 raise
@@ -139,6 +147,7 @@ class Planner:
     def _capture_of(self, run: WorkerRun, *, high: bool, failed: Result | None = None) -> Capture:
         """``failed`` is how a run at the real capacity ended, if it ran out of memory."""
         result = run.result
+        self.script, self.training = result.script, run.training
         capture = run.capture or Capture.new(0, result.world_size)
         allowance, is_whole = _allowance_of(result, high), result.ending == "planned"
         fits = not failed and self._has_room(run, high=high)

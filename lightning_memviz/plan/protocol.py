@@ -14,6 +14,7 @@ import msgspec
 from lightning_memviz.model.failure import FailedAllocation
 from lightning_memviz.model.notes import Note
 from lightning_memviz.model.plan import Allowance, DataScan, HostMemory, PlannedJob
+from lightning_memviz.model.script import Script
 from lightning_memviz.plan.machine import Machine
 
 SERVER_MODULE = "lightning_memviz.plan.worker"
@@ -22,7 +23,7 @@ OUTPUT_FILE, STACK_FILE, HEARTBEAT_FILE = "output", "stack", "heartbeat"
 ALLOCATIONS_FILE, REPLAYS_FILE, UNREACHABLE_FILE = "allocations", "replays.json", "unreachable"
 _REQUEST_FILE, _RESULT_FILE, _FINAL_RESULT_FILE = "request.json", "result.json", "final.json"
 _NOTES_FILE = "notes"
-GPUS_A_NODE = 8  # where `--fix` adds GPUs
+TRAINING_FILE = "training"
 PROGRESS_FILE = "progress"  # each line is shown to the user
 Ending = Literal["planned", "out of memory", "script failed", "later epoch failed", "refused"]
 
@@ -51,44 +52,15 @@ def stack_signal() -> int:
 
 
 @dataclass
-class Script:
-    """What `--fix` needs to know of it."""
-
-    loop: str = "torch"  # the name of its framework
-    package: str = ""  # of the Trainer's or Fabric's strategies
-    variable: str = "model"  # that holds the model; empty if each layer's name begins with its own
-    batch_sizes: dict[str, int] = field(default_factory=dict)  # by stage; 0 if it cannot be changed from outside
-    accumulation: int = 1
-    steps_itself: bool = False  # under Lightning's manual optimization
-    clips_by_norm: bool = False
-    is_mixed: bool = False  # in precision
-    has_batch_norm: bool = False
-    language_model: str | None = None  # the layer that is a causal one of transformers'
-    blocks: dict[str, str] = field(default_factory=dict)  # the layers that are repeated, with their classes' full names
-
-
-@dataclass
-class Changes:
-    """What the worker applies to the script."""
-
-    names: list[str] = field(default_factory=list)
-    batch_sizes: dict[str, int] = field(default_factory=dict)
-    accumulation: int = 0
-    checkpointed: list[str] = field(default_factory=list)
-    sequence: tuple[str, int] | None = None  # a layer for `checkpoint_sequential`, and its segments
-    language_model: str | None = None
-    units: list[str] = field(default_factory=list)  # the classes that FSDP wraps
-    precision: str = ""
-    gpus: int = 0
-
-
-@dataclass
 class Request:
     command: list[str]
     gpus: int | None  # None leaves the number to the command
     machine: Machine
     scan_seconds: float
-    changes: Changes = field(default_factory=Changes)
+    is_observed: bool = False  # for `--fix`, which needs to know the script and its training
+    is_eager: bool = False  # nothing is compiled, so that each operator is seen
+    unchanged_command: list[str] | None = None  # if `--fix` has changed the job
+    gpus_a_node: int | None = None  # where `--fix` adds GPUs
     has_high_allowance: bool = False
     stretches: bool = False  # an allocation that does not fit is granted, so that the whole step is seen
     keeps_allocations: bool = False  # the device has no limit, and all allocations are kept for a replay

@@ -43,7 +43,7 @@ def torchruns_variables(world_size: int, on_the_node: int) -> dict[str, str]:
     return found
 
 
-def set_torchruns_variables(asked: int | None) -> None:
+def set_torchruns_variables(asked: int | None, on_each_node: int | None) -> None:
     """``asked`` is from `--gpus`, and overrides a launcher.
 
     With one GPU and no launcher, a script that asks whether the variables are there is told no. One that needs them
@@ -51,8 +51,8 @@ def set_torchruns_variables(asked: int | None) -> None:
     """
     was_launched = "WORLD_SIZE" in os.environ
     if asked and (was_launched or asked > 1):
-        on_the_node = asked
-        if asked > MAX_GPUS_A_NODE and not asked % USUAL_GPUS_A_NODE:
+        on_the_node = on_each_node or asked
+        if on_the_node > MAX_GPUS_A_NODE and not asked % USUAL_GPUS_A_NODE:
             on_the_node = USUAL_GPUS_A_NODE
         os.environ.update(torchruns_variables(asked, on_the_node))
     elif not was_launched:

@@ -10,7 +10,7 @@ from lightning_memviz.findings.budget import Budget
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.units import format_size, layer_label, printable
 from lightning_memviz.report.headlines import peak_location, run_headline
-from lightning_memviz.report.sentences import plan_notes, savings
+from lightning_memviz.report.sentences import changes, plan_notes
 from lightning_memviz.report.sentences.budget import advice
 from lightning_memviz.report.sentences.failure import first_line, held_in_all
 from lightning_memviz.report.sentences.gaps import about_gap
@@ -132,12 +132,18 @@ def forecast(predicted: Forecast, sizes: Sequence[int], budget: int | None, larg
 
 def budget_as_dict(way: Budget) -> dict[str, Any]:
     steps = [
-        {"code": remedy.code, "location": remedy.location, "advice": advice(remedy), "peak_bytes": size}
-        for remedy, size in way.steps
+        {"code": step.code, "location": step.location, "advice": advice(step, way), "peak_bytes": size}
+        for step, size in way.steps
     ]
-    estimates = [{"advice": savings.larger_change(larger), "peak_bytes": size} for larger, size in way.estimates]
-    totals = {"floor_bytes": way.floor_bytes, "reached": way.is_reached}
-    return {**vars(way), "steps": steps, "estimates": estimates, **totals}
+    return {
+        "budget_bytes": way.budget_bytes,
+        "peak_bytes": way.peak_bytes,
+        "steps": steps,
+        "state_bytes": way.state_bytes,
+        "estimates": [{"advice": changes.larger_change(larger), "peak_bytes": size} for larger, size in way.estimates],
+        "floor_bytes": way.floor_bytes,
+        "reached": way.is_reached,
+    }
 
 
 def check(job: Job, peak: int, limit: int, compared: Comparison | None, *, ran_out: bool) -> str:

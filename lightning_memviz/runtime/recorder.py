@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, Concatenate, ParamSpec
 
+from lightning_memviz import frameworks
 from lightning_memviz.capture.adapter import TrainingAdapter
 from lightning_memviz.capture.out_of_memory.error import failed_variables
 from lightning_memviz.capture.scan.scanner import TensorScanner
@@ -132,6 +133,8 @@ class Recorder:
             return
         if self._observer:
             self._observer.follow_device()
+        if not self._capture.setup.framework:
+            self._capture.setup.framework = frameworks.driving_the_loop().name
         self._leaks.before_batch(adapter, stage, batch)
         if self._requests.is_waiting and self._schedule.trace_next(stage):
             self._requests.begin()

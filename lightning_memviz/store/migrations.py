@@ -82,6 +82,8 @@ def _from_version_3(document: Document) -> None:
     document["gaps"] = [
         {"kind": "verbatim", "location": gap["location"], "names": [gap["message"]]} for gap in document["gaps"]
     ]
+    if document["setup"].get("strategy"):  # only Lightning's Trainer gave one
+        document["setup"]["framework"] = "lightning"
     last_traces = [failure.get("last_trace") for failure in document["failures"]]
     for holder in filter(None, [*document["traces"], *document["failures"], *last_traces]):
         if position := holder.get("position"):

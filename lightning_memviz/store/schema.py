@@ -134,6 +134,7 @@ class StoredSetup(Struct, kw_only=True):
     max_reserved_bytes: Integer = 0
     distribution: list[str] = field(default_factory=list)
     is_sharded: bool = False
+    framework: str = ""
 
 
 class StoredFinding(Struct):

@@ -1,90 +1,101 @@
-"""`plan --fix` on small copies of real jobs. What it prints is pasted into the script, and planned again."""
+"""`plan --fix` on small jobs. Each really trains on the CPU, before and after the changes that are printed."""
 
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
-from helpers.pasting import pasted
+from helpers.fixing import apply, ask, card, share_off, update_of, words_of
 from helpers.plans import SCRIPTS, plan, plan_json
 
 import lightning_memviz
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
-FIXABLE = SCRIPTS / "fixable.py"
+ROUNDING = 1e-4  # of the weights' update
+TORCHRUN = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+TRAINER_FLAGS = "--output_dir out --report_to none --save_strategy no --max_steps 4 --optim sgd --learning_rate 0.1"
 
 
-def card(mib, gpus):
-    return "--gpu", "A100", "--memory", f"{mib}MiB", "--allowance", "0", "--gpus", gpus
+def always(command, *expected):
+    return pytest.param(command, *expected, id=command.removeprefix(TORCHRUN))
 
 
-def fixed(options, *job, status=0):
-    """The changes by name, once the script that has them has the same peak."""
-    pytest.importorskip("peft")
-    done = plan("--fix", "--json", *options, FIXABLE, *job, status=status)
-    found = json.loads(done.stdout)
-    fix = found["closest" if status else "fix"]
-    assert not found["fits"] and found["fix" if status else "closest"] is None
-    assert len(done.stderr.splitlines()) <= 7, "at most eight plans, with the two of the job as it is"
-    Path("pasted.py").write_text(pasted(FIXABLE.read_text(), fix["changes"]))
-    again = plan_json(*options, "--gpus", fix["world_size"], "pasted.py", *job, status=status)
-    assert again["peak_bytes"] == fix["peak_bytes"] == lightning_memviz.load(fix["dirpath"]).peak_bytes
-    assert lightning_memviz.load(found["dirpath"]).peak_bytes == found["peak_bytes"] > fix["peak_bytes"]
-    return {each["name"]: each for each in fix["changes"]}, found
+def exhaustive(command, *expected):
+    return pytest.param(command, *expected, id=command.removeprefix(TORCHRUN)[:50], marks=pytest.mark.exhaustive)
 
 
-def test_lora_on_one_card_needs_each_change_and_keeps_its_gradients():
-    changes, _ = fixed(options := card(330, 1), "lightning", "lora")
-    assert {"smaller_batch", "chunked_loss", "checkpointing"} <= changes.keys()
-    assert not any(each["changes_results"] for each in changes.values())
-
-    env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"} | {"CUDA_VISIBLE_DEVICES": ""}
-    for script, file in ((FIXABLE, "before.pt"), ("pasted.py", "after.pt")):
-        subprocess.run([sys.executable, script, "lightning", "lora", file], env=env, check=True, capture_output=True)
-    torch.testing.assert_close(torch.load("after.pt"), torch.load("before.pt"), rtol=1e-4, atol=1e-7)
-
-    blocks = changes["checkpointing"]
-    start, _, rest = blocks["code"].partition("[:")
-    blocks["code"] = f"{start}[:{int(rest[0]) - 1}{rest[1:]}"
-    Path("fewer.py").write_text(pasted(FIXABLE.read_text(), changes.values()))
-    plan(*options, "fewer.py", "lightning", "lora", status=1)
-
-
-def test_fsdp_with_accumulation_reduces_after_each_batch():
-    changes, found = fixed(card(460, 4), "lightning", "full")
-    assert "reduce_each_batch" in changes and not changes.keys() & {"checkpointing", "smaller_batch", "more_gpus"}
-    assert "whole_gradients" in set(lightning_memviz.load(found["dirpath"]).findings.code)
-
-
-def test_the_transformers_trainer_gets_its_own_arguments():
-    changes, _ = fixed(card(400, 4), "hugging_face", "full")
-    assert all("TrainingArguments(..., " in changes[name]["code"] for name in ("sharding", "reduce_each_batch"))
-
-
-def test_a_convolutional_net_under_ddp_is_checkpointed_before_its_batch_norm_gets_less():
-    changes, _ = fixed(card(300, 2), "lightning", "deep")
-    assert "checkpointing" in changes and "smaller_batch" not in changes
-
-
-def test_free_changes_under_lightning():
-    changes, _ = fixed(card(1400, 2), "lightning", "wide")
-    assert list(changes) == ["fused_optimizer", "free_gradients", "ddp_bucket_views"]
+SAFE = [
+    exhaustive("python plain_dropout.py", 86, ["checkpointing"]),
+    exhaustive("python plain_moving_average.py", 100, ["checkpointing"]),
+    exhaustive("python trainer_usual.py 1 2048", 62, ["checkpointing"]),
+    exhaustive("python fabric_shared_blocks.py", 90, ["checkpointing"]),
+    exhaustive(f"{TORCHRUN} 1 deepspeed_usual.py", 90, ["checkpointing"]),
+    exhaustive("python plain_schedule.py", 303, ["fused_optimizer"]),
+    exhaustive("python lightning_manual.py", 303, ["fused_optimizer"]),
+    exhaustive(f"{TORCHRUN} 2 accelerate_ranks.py", 352, ["fused_optimizer"]),
+    always("python plain_two_optimizers.py", 300, ["fused_optimizer", "free_gradients"]),
+    exhaustive("python plain_flags.py --batch-size 8", 74, ["smaller_batch"]),
+    exhaustive("python lightning_usual.py deep 1 8", 74, ["smaller_batch"]),
+    exhaustive("python accelerate_usual.py", 74, ["smaller_batch"]),
+    exhaustive("python trainer_usual.py 8 512", 113, ["smaller_batch"]),
+    always(f"python trainer_flags.py {TRAINER_FLAGS} --per_device_train_batch_size 8", 113, ["smaller_batch"]),
+    exhaustive(f"{TORCHRUN} 2 ddp_decay_groups.py", 190, ["sharding"]),
+    always("python lightning_usual.py wide 2 4", 240, ["sharding"]),
+    exhaustive("python fabric_usual.py", 170, ["sharding"]),
+    # A smaller batch would be cheaper for each of these, and would change its training.
+    always("python plain_summed_loss.py --micro_batch_size 8", 90, ["checkpointing"]),
+    exhaustive("python plain_scaled_rate.py --batch_size 8", 90, ["checkpointing"]),
+    exhaustive("python lightning_warm_up.py", 90, ["checkpointing"]),
+    exhaustive("python lightning_ramped_loss.py", 90, ["checkpointing"]),
+    exhaustive("python trainer_own_loss.py", 113, ["checkpointing"]),
+]
+ALTERING = [
+    always("python plain_stochastic_depth.py", 90, "checkpointing", "draw random numbers again"),
+    exhaustive("python lightning_batch_norm.py", 85, "checkpointing", "running statistics twice"),
+    exhaustive("python plain_contrastive.py batch=8 accumulate=1", 90, "smaller_batch", "samples of a batch meet"),
+    exhaustive(f"{TORCHRUN} 2 ddp_own_clipping.py", 200, "sharding", "only this rank's shard"),
+]
 
 
-def test_sharding_under_lightning_clips_through_fsdp():
-    changes, _ = fixed(card(700, 8), "lightning", "wide")
-    assert "clip_grad_norm_" in changes["sharding"]["code"] and "lower_precision" not in changes
+def fix_and_train(command, mib):
+    found = ask(command, *card(mib))
+    assert not found["fits"] and len(found["plans"]) <= 6, "at most eight plans, with the two of the job as it is"
+    before = update_of(command)
+    changed = apply(found["fix"], command)
+    assert plan_json(*card(mib), *words_of(changed))["peak_bytes"] == found["fix"]["peak_bytes"]
+    return found["fix"]["changes"], share_off(before, update_of(changed))
 
 
-def test_a_plain_loop_that_nothing_can_save():
-    _, found = fixed(card(60, 2), "plain", "deep", status=1)
-    assert found["closest"]["short_bytes"] > 0
-    assert {"smaller_batch", "lower_precision"} <= {each["name"] for each in found["not_planned"]}
+@pytest.mark.parametrize(("command", "mib", "names"), SAFE)
+def test_a_change_that_is_called_safe_gives_the_same_weights(command, mib, names):
+    changes, off = fix_and_train(command, mib)
+    assert [(each["name"], each["changes_results"]) for each in changes] == [(name, False) for name in names]
+    assert off < ROUNDING
+
+
+@pytest.mark.parametrize(("command", "mib", "name", "why"), ALTERING)
+def test_a_change_that_gives_other_weights_says_why(command, mib, name, why):
+    changes, off = fix_and_train(command, mib)
+    (change,) = (each for each in changes if each["changes_results"])
+    assert change["name"] == name and why in change["why"]
+    assert off > 100 * ROUNDING
+
+
+def test_a_job_that_nothing_can_save_gets_the_closest_and_keeps_its_files():
+    found = ask("python plain_dropout.py", *card(30, "T4"), status=1)
+    assert found["fix"] is None and found["closest"]["short_bytes"] > 0
+    advice = {each["name"]: each for each in found["not_planned"]}
+    assert advice["smaller_batch"]["changes_results"] and "bfloat16" not in advice["lower_precision"]["code"]
     assert "such as LoRA, a 4-bit base model" in Path(found["dirpath"], "memory.log").read_text()
+    assert lightning_memviz.load(found["closest"]["dirpath"]).peak_bytes == found["closest"]["peak_bytes"]
+    assert "checkpoint" not in Path("plain_dropout.py").read_text()
 
 
 def test_a_job_that_fits_has_no_fix():
     assert plan_json("--fix", SCRIPTS / "loops.py", "plain", "cuda")["fix"] is None
+
+
+def test_the_error_of_a_rank_is_shown():
+    """torch.distributed has a hook of its own for errors."""
+    Path("job.py").write_text(
+        "import torch\ntorch.distributed.init_process_group('nccl')\ntorch.ones(1).cuda()\n{}['key']"
+    )
+    assert "KeyError: 'key'" in plan("--gpus", 2, "job.py", status=2).stderr

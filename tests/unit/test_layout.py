@@ -65,12 +65,7 @@ def test_only_patching_replaces_what_another_library_has():
             else:
                 continue
             is_of_a_result = "(" in name or "[" in name
-            if (
-                name.partition(".")[0] in foreign
-                and not is_of_a_result
-                and name not in ("sys.argv", "sys.orig_argv")
-                and "changes" not in file.parts
-            ):
+            if name.partition(".")[0] in foreign and not is_of_a_result and name not in ("sys.argv", "sys.orig_argv"):
                 replaced.append(f"{file}:{node.lineno}")
     assert not replaced
 

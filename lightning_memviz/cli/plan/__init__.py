@@ -110,16 +110,20 @@ def _tell_of_a_value(value: int, capture: Capture | None) -> None:
         _tell(f"  {value}: gives no batch")
 
 
-def _search_for_a_fix(planner: Planner, capture: Capture) -> Capture | None:
-    """Puts the fix into the capture, and returns the plan with its changes."""
+def _search_for_a_fix(planner: Planner, capture: Capture) -> fix.Answer | None:
+    """Puts the fix into the capture."""
 
-    def tell(edits: list[Edit], outcome: Capture | str) -> None:
-        result = f"fails with {outcome}" if isinstance(outcome, str) else plan_outcome(outcome)
-        show(printable(f"  {'; '.join(map(fix_words.title, edits))}: {result}"), sys.stderr)
+    def tell(edits: list[Edit], outcome: Capture | str | None) -> None:
+        result = "checking its training"
+        if isinstance(outcome, str):
+            result = f"fails with {outcome}"
+        elif outcome:
+            result = plan_outcome(outcome)
+        _tell(printable(f"  {'; '.join(map(fix_words.title, edits)) or 'As it is'}: {result}"))
 
     if not (planned := capture.setup.plan) or planned.fits:
         return None
     show(f"As it is, the job {plan_outcome(capture)}. Planning it with changes:", sys.stderr)
-    found, fixed = fix.find(planner, capture, tell)
-    capture.setup.plan = replace(planned, fix=found)
-    return fixed
+    answer = fix.find(planner, capture, tell)
+    capture.setup.plan = replace(planned, fix=answer.fix)
+    return answer

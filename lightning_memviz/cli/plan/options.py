@@ -30,7 +30,7 @@ def request_for(machine: Machine, arguments: Namespace) -> Request:
         raise MemvizError(f"--gpus must be at least 1, got {arguments.gpus}")
     if not 0 <= arguments.scan < math.inf:
         raise MemvizError(f"--scan must be a number of seconds from 0 up, got {arguments.scan}")
-    return Request(command, arguments.gpus, machine, arguments.scan)
+    return Request(command, arguments.gpus, machine, arguments.scan, is_observed=arguments.fix)
 
 
 def machines(arguments: Namespace) -> list[Machine]:

@@ -12,8 +12,10 @@ from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import NOT_MEASURED
 from lightning_memviz.model.plan import CardRow, Edit, Fix
 from lightning_memviz.model.units import printable
+from lightning_memviz.plan.fix import Answer
 from lightning_memviz.report import text
 from lightning_memviz.report.sentences import cards
+from lightning_memviz.report.sentences import fix as fix_words
 from lightning_memviz.report.sentences.verdict import on_the_host, plan_verdict, qualifications, strategy_of
 from lightning_memviz.store.files import FsPath
 from lightning_memviz.store.folder import REPORT, RankFiles, claim, run_name
@@ -22,15 +24,19 @@ if TYPE_CHECKING:
     from lightning_memviz.report.outputs import Outputs
 
 _FIXED = "fixed"  # the folder, within a plan's own, of the plan with the changes
+_PATCH = "fix.patch"
 
 
 def deliver(
-    arguments: Namespace, capture: Capture, fixed: Capture | None, rows: Sequence[CardRow], destination: FsPath
+    arguments: Namespace, capture: Capture, fixed: Answer | None, rows: Sequence[CardRow], destination: FsPath
 ) -> None:
     try:
         folder = claim(destination, capture.run_id, 0).folder
-        if fixed:
-            _save_the_fixed(capture, fixed, folder / _FIXED)
+        if fixed and fixed.capture:
+            _save_the_fixed(capture, fixed.capture, folder / _FIXED)
+        if fixed and fixed.patch:
+            (folder / _PATCH).write(fixed.patch)
+            fixed.fix.patch = str(folder / _PATCH)
         outputs = _save(capture, folder)
     except OSError:
         show(plan_verdict(Job([capture])) or "", sys.stderr)
@@ -125,6 +131,8 @@ def _fix_as_data(found: Fix | None) -> dict[str, Any]:
         "peak_reserved_bytes": found.reserved_bytes,
         "world_size": found.world_size,
         "dirpath": found.dirpath,
+        "command": found.command or None,
+        "patch": found.patch or None,
     }
     data: dict[str, Any] = {"fix": None, "closest": None, "not_planned": _edits_as_data(found.unplanned)}
     if found.fits:
@@ -135,4 +143,7 @@ def _fix_as_data(found: Fix | None) -> dict[str, Any]:
 
 
 def _edits_as_data(edits: list[Edit]) -> list[dict[str, Any]]:
-    return [{"name": each.name, "code": each.code, "changes_results": each.changes_results} for each in edits]
+    return [
+        {"name": each.name, "code": each.code, "changes_results": each.changes_results, "why": fix_words.remark(each)}
+        for each in edits
+    ]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from lightning_memviz.changes.replaying import MIN_SHARE
 from lightning_memviz.findings.leaks import device_growth, host_growth, leak, leftovers
 from lightning_memviz.findings.leaks.series import Rise, Series, busiest_stage
-from lightning_memviz.findings.what_if import MIN_SHARE
 from lightning_memviz.model.capture import Capture, Growth, ScannedSize
 from lightning_memviz.model.failure import LikeTensors
 from lightning_memviz.model.findings import DeviceLeak, Finding, GraphLeak, HolderLeak, PileUp, Unused, WorkerGrowth

@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import override
 
 from lightning_memviz import patching
-from lightning_memviz.frameworks.base import Framework, is_running
+from lightning_memviz.frameworks.base import is_running
 from lightning_memviz.frameworks.fabric import PlannedDevices
+from lightning_memviz.frameworks.lightning.switches import TrainerSwitches
+from lightning_memviz.frameworks.strategies import strategy_targets
 from lightning_memviz.inert import do_nothing
+from lightning_memviz.model.script import TRAINER
 from lightning_memviz.patching import Function, Target
 
 if TYPE_CHECKING:
     from lightning_memviz.attach.process import Attachment
+    from lightning_memviz.plan.worker.observing import Observer
     from lightning_memviz.plan.worker.planned_run import PlannedRun
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -33,8 +37,9 @@ DEVICES = [
 ]
 
 
-class Lightning(Framework):
+class Lightning(TrainerSwitches):
     name = "lightning"
+    strategies = tuple(map(strategy_targets, PACKAGES))
 
     @override
     def drives_the_loop(self) -> bool:
@@ -53,6 +58,17 @@ class Lightning(Framework):
             patching.wrap(SAVE[package], do_nothing)
         for devices in DEVICES:
             devices.apply(run.visible_gpus)
+
+    @override
+    def observe(self, observer: "Observer") -> None:
+        super().observe(observer)
+        for package in PACKAGES:
+            patching.before(NEW_TRAINER[package], partial(_note_trainer, observer, package))
+
+
+def _note_trainer(observer: "Observer", package: str, connector: Any, *args: Any, **kwargs: Any) -> None:
+    observer.script.package = package
+    observer.handovers.note_call(TRAINER, connector.trainer)
 
 
 def _add_our_callback(process: "Attachment", connector: Any, *args: Any, **kwargs: Any) -> None:

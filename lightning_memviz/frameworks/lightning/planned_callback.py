@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_memviz.callback import MemoryVizCallback
-from lightning_memviz.frameworks.lightning import checkpoints
+from lightning_memviz.frameworks.lightning import checkpoints, switches
 from lightning_memviz.frameworks.lightning.later_epochs import LaterEpochs
 from lightning_memviz.model.capture import CounterPeak
 from lightning_memviz.model.labels import TRAIN
@@ -52,8 +52,8 @@ class PlanCallback(MemoryVizCallback):
             for optimizer in trainer.optimizers:
                 self._updates[id(optimizer)] = 0
                 optimizer.register_step_post_hook(self._count_update)
-        self._run.training_starts(pl_module)
         self._describe_script(trainer, pl_module)
+        self._run.training_starts(pl_module)
         most_batches = sys.maxsize
         if trainer.max_steps > 0:
             most_batches = trainer.max_steps * trainer.accumulate_grad_batches
@@ -113,13 +113,13 @@ class PlanCallback(MemoryVizCallback):
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _after_evaluation
 
     def _describe_script(self, trainer: Trainer, module: LightningModule) -> None:
-        script = self._run.result.script
-        script.clips_by_norm = bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm != "value"
-        script.variable, script.accumulation = "self", trainer.accumulate_grad_batches
-        self._run.note_accumulation(trainer.accumulate_grad_batches)
-        if not module.automatic_optimization:  # Lightning cannot accumulate for it
-            script.steps_itself = True
-            script.batch_sizes.pop(TRAIN, None)
+        accumulation, observer = trainer.accumulate_grad_batches, self._run.observer
+        self._run.note_accumulation(accumulation)
+        if observer:
+            observer.handovers.note_start(trainer)
+            switches.describe_the_module(observer, module)
+            planned = min(accumulation, self._run.stopping.ACCUMULATED_BATCHES)
+            observer.updates.training.loss_correction = planned / accumulation
 
     def _count_update(self, optimizer: Any, *args: Any) -> None:
         self._updates[id(optimizer)] += 1

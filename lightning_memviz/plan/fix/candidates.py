@@ -1,139 +1,96 @@
-"""The changes that could help this job, the cheapest first, and what each level of them is."""
+"""The changes that could help this job, and the code for each choice of them."""
 
-from statistics import mean
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from lightning_memviz.findings import remedies_for
-from lightning_memviz.findings.activations_dominate import LargeActivations
-from lightning_memviz.findings.estimates import is_float32
-from lightning_memviz.findings.large_logits import LargeLogits
-from lightning_memviz.findings.what_if import advised_batches
+from lightning_memviz import changes, frameworks
+from lightning_memviz.changes import Change
+from lightning_memviz.changes.replaying import peak_with, typical_batches
+from lightning_memviz.changes.sharding import MoreGpus
+from lightning_memviz.model.code import Code, can_be_applied
 from lightning_memviz.model.job import Job
-from lightning_memviz.model.labels import ACTIVATIONS, PARAMETERS, TRAIN, VALIDATE
-from lightning_memviz.model.view import TableView
-from lightning_memviz.plan.fix.search import EXPANDABLE, Choice, Option
-from lightning_memviz.plan.protocol import Changes, Script
+from lightning_memviz.model.script import Script
+from lightning_memviz.plan.fix.search import Choice, Option
 
-REPLAYED = {  # the finding whose replay each of these has
-    "fused_optimizer": "optimizer_temporaries",
-    "free_gradients": "stale_gradients",
-    "ddp_bucket_views": "ddp_bucket_copy",
-    "reduce_each_batch": "whole_gradients",
-    "chunked_loss": "large_logits",
-}
-_ESTIMATED = ("smaller_evaluation_batch", "smaller_batch", "sharding", "lower_precision", "more_gpus")
-_MOST_GPUS, _MOST_TIMES_THE_GPUS = 64, 8
+HARMLESS, SLIGHT_HARM, HARM = range(3)
+
+
+@dataclass
+class _Ladder:
+    """A ladder has the levels of one change, with the mildest first."""
+
+    option: Option
+    levels: list[Change]
+    way: int = 0  # among those that can be applied
 
 
 class Candidates:
     """Attributes:
-    values: By the name of each option, what each of its levels stands for.
-    out_of_reach: The same for those that cannot be applied from outside this script.
+    out_of_reach: The changes that have no code which can be written into this script, each at its first level.
+    given_up: The names of those that have failed. No other change brings them in.
     """
 
-    def __init__(self, job: Job, script: Script, capability: int) -> None:
-        self.script, self.world_size = script, job.world_size
-        self.batches = advised_batches(job)
-        self.setup = setup = self.batches[0].capture.setup
-        self.remedies = {remedy.code: remedy for remedy in remedies_for(job)}
-        self.is_sharded = len(setup.fsdp_units) > 1 or setup.bucket_elements > 0
-        self.blocks, self.sequence = self._blocks()
-        steps = [each.trace.position.step for each in self.batches if each.trace.position.stage == TRAIN]
-        self.accumulates = script.accumulation > 1 or len({*steps}) < len(steps)
+    def __init__(self, job: Job, script: Script) -> None:
+        self._script, self._framework = script, frameworks.named(script.framework)
+        self._batches = typical_batches(job)
+        self._ladders: dict[str, _Ladder] = {}
+        self.out_of_reach: list[Change] = []
+        self.given_up: Mapping[str, str] = {}
+        for kind in changes.FOR_A_FIX:
+            levels = kind.levels(job, script)
+            if usable := [each for each in levels if self._ways(each, script)]:
+                harm = HARM if kind.changes_results else HARMLESS
+                option = Option(kind.name, len(usable), kind.is_estimate, kind.ends_fragmentation, harm)
+                self._ladders[kind.name] = _Ladder(option, usable)
+            else:
+                self.out_of_reach += filter(self._is_worth_naming, levels[:1])
+        self.options = [ladder.option for ladder in self._ladders.values()]
 
-        has_a_trainer, is_ddp = script.loop in ("lightning", "transformers"), job.world_size > 1 and not self.is_sharded
-        takes_settings = has_a_trainer or script.loop == "fabric"
-        can_shard = bool(script.blocks) and (takes_settings or (script.loop == "torch" and is_ddp))
-        logits = self.remedies["large_logits"].details if "large_logits" in self.remedies else None
-        is_transformers_loss = isinstance(logits, LargeLogits) and "loss_utils.py" in logits.source
-        once = [1]
-        found: list[tuple[str, list[Any], bool]] = [
-            ("fused_optimizer", once * bool(setup.unfused_optimizers), True),
-            ("free_gradients", once * (script.loop != "transformers" and not setup.bucket_elements), True),
-            ("ddp_bucket_views", once * setup.ddp_copies_gradients, True),
-            (EXPANDABLE, once * (not setup.expandable_segments), True),
-            ("reduce_each_batch", once * (bool(setup.fsdp_units) or (can_shard and not self.is_sharded)), True),
-            ("smaller_evaluation_batch", self._smaller(VALIDATE), bool(script.batch_sizes.get(VALIDATE))),
-            ("smaller_batch", self._smaller(TRAIN), bool(script.batch_sizes.get(TRAIN))),
-            ("chunked_loss", once * bool(logits), is_transformers_loss and script.language_model is not None),
-            ("checkpointing", list(range(1, len(self.blocks) + 1)), True),
-            ("sharding", once * is_ddp, can_shard),
-            ("lower_precision", self._precisions(capability), takes_settings),
-            ("more_gpus", self._gpu_counts(), self.is_sharded or can_shard),
-        ]
-        found.sort(key=lambda each: self.changes_results(each[0]))
-        self.values = {name: values for name, values, can_apply in found if values and can_apply}
-        self.out_of_reach = {name: values for name, values, can_apply in found if values and not can_apply}
-        self.options = [Option(name, len(values), name in _ESTIMATED) for name, values in self.values.items()]
+    def chosen(self, choice: Choice) -> list[Change]:
+        """Returns the changes of a choice, with those that they bring in."""
+        levels = dict(zip(self._ladders, choice, strict=True))
+        names = {name for name, level in levels.items() if level}
+        for name in reversed(self._ladders):  # a change is brought in only by later ones
+            if name not in self.given_up and self.first_level(name).is_implied_by(names):
+                names.add(name)
+        found = [self._ladders[name].levels[max(level, 1) - 1] for name, level in levels.items() if name in names]
+        return [change for change in found if not change.gives_way_to(names)]
 
-    def changes_results(self, name: str) -> bool:
-        return name in ("lower_precision", "more_gpus") or (name == "smaller_batch" and self.script.has_batch_norm)
+    def first_level(self, name: str) -> Change:
+        return self._ladders[name].levels[0]
 
-    def chosen(self, choice: Choice) -> dict[str, Any]:
-        """The value of each change. More GPUs for a job on one come with sharding."""
-        levels = zip(self.values.items(), choice, strict=True)
-        found = {name: values[level - 1] for (name, values), level in levels if level}
-        return {**found, "sharding": 1} if "more_gpus" in found and self.world_size == 1 else found
+    def predict(self, choice: Choice) -> int:
+        return peak_with(self.chosen(choice), self._batches)
 
-    def alone(self, name: str) -> Choice:
-        return tuple(option.levels * (option.name == name) for option in self.options)
+    def code(self, change: Change, among: Sequence[Change] = ()) -> Code:
+        """Returns the way that is being tried. For a change that is out of reach, that is the usual one."""
+        script = self._script
+        for other in among:
+            if isinstance(other, MoreGpus):
+                script = replace(script, world_size=other.count)
+        ways = self._ways(change, script)
+        if not ways:
+            return next(filter(None, change.ways(script, self._framework)), [])
+        return ways[min(self._ladders[change.name].way, len(ways) - 1)]
 
-    def changes(self, choice: Choice) -> Changes:
-        return self.changes_of(self.chosen(choice))
+    def try_another_way(self, name: str) -> bool:
+        """Moves on to the next code for that change, or for one that it brings in. Tells whether there was any."""
+        for other, ladder in reversed(self._ladders.items()):
+            is_suspect = other == name or ladder.levels[0].is_implied_by({name})
+            if is_suspect and ladder.way + 1 < len(self._ways(ladder.levels[0], self._script)):
+                ladder.way += 1
+                return True
+        return False
 
-    def changes_of(self, chosen: dict[str, Any]) -> Changes:
-        script, changes = self.script, Changes(list(chosen))
-        for stage, name in ((TRAIN, "smaller_batch"), (VALIDATE, "smaller_evaluation_batch")):
-            if name in chosen:
-                changes.batch_sizes[stage] = chosen[name]
-        if "smaller_batch" in chosen:
-            changes.accumulation = script.accumulation * self.batch_size(TRAIN) // chosen["smaller_batch"]
-        if self.sequence and "checkpointing" in chosen:
-            changes.sequence = self.sequence.parent, len(self.sequence.segments) + 1
-        else:
-            changes.checkpointed = [name for (name, *_) in self.blocks[: chosen.get("checkpointing", 0)]]
-        changes.language_model, changes.units = script.language_model, list(dict.fromkeys(script.blocks.values()))
-        changes.precision, changes.gpus = chosen.get("lower_precision", ""), chosen.get("more_gpus", 0)
-        return changes
+    def raise_harm(self, name: str, harm: int) -> None:
+        option = self._ladders[name].option
+        option.harm = max(option.harm, harm)
 
-    def batch_size(self, stage: str) -> int:
-        seen = [each.trace.position.batch_size or 1 for each in self.batches if each.trace.position.stage == stage]
-        return (self.script.batch_sizes.get(stage) or max(seen)) if seen else 1
+    def _ways(self, change: Change, script: Script) -> list[Code]:
+        return list(filter(can_be_applied, change.ways(script, self._framework)))
 
-    def _smaller(self, stage: str) -> list[int]:
-        """Training keeps its global batch, so those are divisors."""
-        size = self.batch_size(stage)
-        if stage != TRAIN:
-            return [size >> shift for shift in range(1, size.bit_length())]
-        return [each for each in range(size // 2, 0, -1) if not size % each]
-
-    def _blocks(self) -> tuple[list[list[str]], Any]:
-        """Those of the stack with the most activations first. A sequence of plain layers counts as one block."""
-        trained = next((each for each in self.batches if each.trace.position.stage == TRAIN), None)
-        if not trained:
-            return [], None
-        tree = trained.tree(ACTIVATIONS, maxima=True)
-        held = {name: node.total_bytes for name in self.script.blocks if (node := tree.find(name))}
-        if len(held) > 1:
-            stacks: dict[str, list[int]] = {}
-            for name, size in held.items():
-                stacks.setdefault(name.rpartition(".")[0], []).append(size)
-            return [[name] for name in sorted(held, key=lambda name: -mean(stacks[name.rpartition(".")[0]]))], None
-        remedy = self.remedies.get("activations_dominate")
-        if not remedy or not isinstance(remedy.details, LargeActivations):
-            return [], None
-        way = remedy.details.checkpointing
-        return ([[way.parent]] * bool(way.segments), way) if way.how == "sequential" else (way.segments, None)
-
-    def _precisions(self, capability: int) -> list[str]:
-        view = TableView(self.batches[0].table)
-        sizes = view.blocks.size * (view.blocks.category == PARAMETERS)
-        if 4 * sizes[is_float32(view)].sum() < sizes.sum():
-            return []
-        mixed, whole = ("bf16-mixed", ["bf16-true"]) if capability >= 80 else ("16-mixed", [])
-        return [mixed] * (not self.script.is_mixed) + whole
-
-    def _gpu_counts(self) -> list[int]:
-        most = max(_MOST_GPUS, _MOST_TIMES_THE_GPUS * self.world_size)
-        counts = (2**power for power in range(1, most.bit_length()))
-        return [count for count in counts if count > self.world_size]
+    def _is_worth_naming(self, change: Change) -> bool:
+        """A change that gains nothing yet may gain beside others, unless it can be replayed exactly."""
+        if not change.is_advice or not self.code(change):
+            return False
+        return change.is_estimate or peak_with([change], self._batches) < peak_with([], self._batches)

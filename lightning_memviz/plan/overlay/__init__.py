@@ -5,9 +5,10 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from lightning_memviz.errors import MemvizError
 from lightning_memviz.plan.overlay import downloads, journal
 from lightning_memviz.plan.preloading import Library
 
@@ -72,6 +73,22 @@ class Overlay:
             if not (is_in_a_changed_folder or is_ignored or self._is_temporary(path)):
                 changed.append(str(path))
         return changed
+
+    @contextlib.contextmanager
+    def showing(self, files: Mapping[str, bytes]) -> Iterator[None]:
+        """Meanwhile the script sees that content in those files. Their paths have no link."""
+        with contextlib.ExitStack() as undoing:
+            for name, content in files.items():
+                file, upper = Path(name), self._upper(Path(name))
+                if any(map(file.is_relative_to, self._direct)):
+                    raise MemvizError(f"--allow-write covers {file.name}, so a plan cannot change a copy of it")
+                for folder in reversed(upper.parents):
+                    folder.mkdir(_PARTIAL, exist_ok=True)
+                upper.unlink(missing_ok=True)
+                upper.write_bytes(content)
+                shutil.copymode(file, upper)
+                undoing.callback(shutil.copy2, file, upper)
+            yield
 
     def refused(self) -> list[str]:
         return self.journal.entries(journal.REFUSED_WRITE)

@@ -1,5 +1,6 @@
 """Attaches a plan to a Python process of the command. Any of them may turn out to be the one that trains."""
 
+import contextlib
 import faulthandler
 import os
 import random
@@ -24,7 +25,7 @@ from lightning_memviz.plan.protocol import (
     scratch_folder,
     stack_signal,
 )
-from lightning_memviz.plan.worker import blame, weights
+from lightning_memviz.plan.worker import blame, flags, weights
 from lightning_memviz.plan.worker.planned_run import PlannedRun
 
 if TYPE_CHECKING:
@@ -43,7 +44,11 @@ def attach() -> None:
     if ranks.is_another_rank():
         os._exit(0)
     run = PlannedRun(folder, Request.load(folder))
-    ranks.set_torchruns_variables(run.request.gpus)
+    ranks.set_torchruns_variables(run.request.gpus, run.request.gpus_a_node)
+    if run.request.is_observed:
+        flags.collect(run.result.script)
+    if run.request.is_eager:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
     weights.make_up_what_is_absent()
     for framework in FRAMEWORKS:
         framework.prepare_plan(run)
@@ -94,5 +99,6 @@ class PlanAttachment(Attachment):
         if not self.loop:
             show(kind, error, trace)
             return
-        blame.show(error)
-        self._at_exit()
+        with contextlib.redirect_stderr(sys.__stderr__):  # torch.distributed's hook buffers it until we return
+            blame.show(error)
+            self._at_exit()

@@ -101,7 +101,6 @@ class PlannedLoop(LoopFollower):
         self._run.batch_starts(stage)
         if stage == TRAIN:
             self._run.training_starts(self.job.model())
-            self._name_the_variable()
         super().start_batch(stage)
 
     @override
@@ -136,13 +135,6 @@ class PlannedLoop(LoopFollower):
         if len(self.job.live_optimizers) > 1 and self._updates:
             updates = [self._updates[key] for key in self.job.live_optimizers]
         return self._run.stopping.is_enough(self.job.steps or 0, updates, least)
-
-    def _name_the_variable(self) -> None:
-        names = self.job.variables
-        if len(names) > 1:
-            self._run.result.script.variable = ""
-        elif names:
-            self._run.result.script.variable = names[0]
 
     def _note_what_is_left_out(self, capture: Capture) -> None:
         only_trained = all(trace.position.stage == TRAIN for trace in capture.traces)

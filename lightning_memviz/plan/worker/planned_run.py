@@ -24,6 +24,8 @@ from lightning_memviz.plan.worker.stopping import Stopping
 if TYPE_CHECKING:
     from torch import nn
 
+    from lightning_memviz.plan.worker.observing import Observer
+
 
 class PlannedRun:
     """Attributes:
@@ -43,6 +45,7 @@ class PlannedRun:
         }
         self.capture: Capture | None = None
         self.is_in_a_later_epoch = False
+        self.observer: Observer | None = None
         self._has_trained = False
         self._accumulation = 1
         self._is_a_fork = False
@@ -50,10 +53,10 @@ class PlannedRun:
 
     def emulate(self) -> None:
         """Call this once torch has been imported."""
-        from lightning_memviz.plan.worker.changes import arguments
         from lightning_memviz.plan.worker.data.read_ahead import ReadAhead
         from lightning_memviz.plan.worker.emulation import Emulation
         from lightning_memviz.plan.worker.isolation import saving
+        from lightning_memviz.plan.worker.observing import Observer
         from lightning_memviz.plan.worker.torch_private import settings
 
         self.emulation = Emulation(self.scratch, self.request, self.result, self._refuse_endless_loop)
@@ -61,19 +64,20 @@ class PlannedRun:
         self.stopping = Stopping(self.data.has_more_to_train, self._note_seldom_optimizer)
         saving.skip_large_data(self.emulation.host.deferral)
         saving.list_torchs_downloads(self.scratch.parent)
-        arguments.apply(self.request.changes, self.result.script)
+        if self.request.is_observed:
+            self.observer = Observer(self)
         settings.once_cuda_starts(self._imports.take_stock)
         os.register_at_fork(after_in_child=self._note_fork)
 
     # ---- The launch
 
     def visible_gpus(self) -> int:
-        return ranks.visible_gpus(self.request.gpus)
+        return ranks.visible_gpus(self.request.gpus_a_node or self.request.gpus)
 
     def become_the_first_rank(self, world_size: int, on_the_node: int) -> None:
         """Sets the variables for this process and its children, as a launcher does. `--gpus` overrides the sizes."""
         os.environ.update(ranks.torchruns_variables(world_size, on_the_node))
-        ranks.set_torchruns_variables(self.request.gpus)
+        ranks.set_torchruns_variables(self.request.gpus, self.request.gpus_a_node)
 
     # ---- The loop
 
@@ -88,17 +92,16 @@ class PlannedRun:
     def batch_starts(self, stage: str) -> None:
         self.emulation.batch_starts()
         self.data.batch_starts(stage)
+        if self.observer:
+            self.observer.updates.stage = stage
 
     def training_starts(self, model: "nn.Module") -> None:
-        from lightning_memviz.plan.worker.changes import model as model_changes
-
         if self._has_trained:
             return
         self._has_trained = True
-        self.result.script.loop = frameworks.driving_the_loop().name
         self.emulation.training_starts(model)
-        model_changes.describe(model, self.result.script)
-        model_changes.apply(model, self.request.changes)
+        if self.observer:
+            self.observer.training_starts(model)
 
     def cut_off(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile the script opens no connection at all, and starts no program."""
@@ -164,6 +167,8 @@ class PlannedRun:
         self.emulation.describe(self.result, self.capture)
         self.result.shared_modules = self._imports.modules
         self.result.job = self.emulation.planned_job(self.data.batch_size(TRAIN), self._accumulation)
+        if self.observer:
+            self.observer.finish(self._accumulation)
         loads_once = any(framework.loads_weights_once() for framework in frameworks.FRAMEWORKS)
         self.result.host = self.emulation.host.of_a_node(ranks.on_one_node(self.result.world_size), loads_once)
         if self.capture:

@@ -9,8 +9,8 @@ from lightning_memviz.plan.worker.attachment import attach
 
 def run(arguments: list[str]) -> None:
     """``arguments`` are those of Python. An error goes on to Python itself, and so to the plan's exit handler."""
-    attach()
     sys.orig_argv = [sys.executable, *arguments]
+    attach()
     try:
         _run_as_main(arguments)
     except SystemExit as exit_:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from lightning_memviz.findings import diagnose
 from lightning_memviz.findings.budget import to_fit
 from lightning_memviz.findings.missing_ranks import MissingRanks
-from lightning_memviz.findings.what_if import Advice
+from lightning_memviz.findings.savings import Advice
 from lightning_memviz.model.failure import Failure
 from lightning_memviz.model.findings import Finding, Verbatim
 from lightning_memviz.model.gaps import Gap

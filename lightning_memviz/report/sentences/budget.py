@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from lightning_memviz.changes import Change
 from lightning_memviz.findings.budget import Budget
 from lightning_memviz.findings.failed_batch import until_the_failure
-from lightning_memviz.findings.what_if import Remedy
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.plan import Plan
 from lightning_memviz.model.units import format_size, printable
-from lightning_memviz.report.sentences import savings
+from lightning_memviz.report.sentences import changes, savings
 from lightning_memviz.report.sentences.failure import what_failed
 
 
@@ -68,9 +68,9 @@ def _limits_of_a_plan(job: Job, plan: Plan, way: Budget) -> Iterator[str]:
 
 
 def would_have_done(way: Budget) -> str:
-    cause, _ = savings.cause_and_advice(way.steps[0].remedy.details)
-    changes = " ".join(advice(remedy) for remedy, _ in way.steps)
-    return f"{cause} This would have been enough for that allocation: {changes}"
+    cause, _ = changes.cause_and_advice(way.steps[0].change, way.framework)
+    steps = " ".join(advice(change, way) for change, _ in way.steps)
+    return f"{cause} This would have been enough for that allocation: {steps}"
 
 
 def whether_enough(saving: int, way: Budget) -> str:
@@ -80,13 +80,13 @@ def whether_enough(saving: int, way: Budget) -> str:
     return "That is enough."
 
 
-def advice(remedy: Remedy) -> str:
-    return savings.cause_and_advice(remedy.details)[1]
+def advice(change: Change, way: Budget) -> str:
+    return changes.cause_and_advice(change, way.framework)[1]
 
 
 def _steps(way: Budget, *, judges: bool) -> Iterator[str]:
-    for number, (remedy, size) in enumerate(way.steps, 1):
-        line = f"  {number}. {format_size(size):>10}  {_step(remedy)}"
+    for number, (change, size) in enumerate(way.steps, 1):
+        line = f"  {number}. {format_size(size):>10}  {_step(change, way)}"
         if judges and size <= way.budget_bytes:
             line += " That is enough."
         elif judges:
@@ -101,7 +101,7 @@ def _steps(way: Budget, *, judges: bool) -> Iterator[str]:
     if way.estimates:
         yield "Each of these would lower it further. They are estimates, from arithmetic alone:"
     for larger, size in way.estimates:
-        line = f"  about {format_size(size):>10}  {savings.larger_change(larger)}"
+        line = f"  about {format_size(size):>10}  {changes.larger_change(larger)}"
         if size <= way.budget_bytes:
             line += " That would be enough."
         elif judges:
@@ -109,8 +109,8 @@ def _steps(way: Budget, *, judges: bool) -> Iterator[str]:
         yield line
 
 
-def _step(remedy: Remedy) -> str:
-    name = remedy.code
-    if remedy.location:
-        name += f" in {remedy.location}"
-    return printable(f"{name}: {advice(remedy)}")
+def _step(change: Change, way: Budget) -> str:
+    name = change.code
+    if change.location:
+        name += f" in {change.location}"
+    return printable(f"{name}: {advice(change, way)}")

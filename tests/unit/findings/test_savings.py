@@ -52,7 +52,7 @@ def test_a_fused_optimizer_saves_only_the_scratch_of_the_update(unfused, expecte
     rows = Row(30, "temporaries", 1, 2), Row(80, "temporaries", 3, 4)
     job = job_of(table("forward backward backward optimizer other", WEIGHTS, *rows), unfused_optimizers=unfused)
     assert saved(job, "optimizer_temporaries") == expected
-    assert not expected or "Pass fused=True to Adam and SGD." in said(job, "optimizer_temporaries")
+    assert not expected or "Pass fused=True to Adam. Pass fused=True to SGD." in said(job, "optimizer_temporaries")
 
 
 @pytest.mark.parametrize(("copies", "expected"), [(True, 50), (False, None)])
@@ -129,6 +129,9 @@ def test_checkpointing_that_is_idle_is_named_instead():
     assert "switched on in blocks, but" in said(job_of(stack(), idle_checkpointing=["blocks"]), "activations_dominate")
 
 
+SHARDING = ("sharding", "more_gpus")
+
+
 def two_peaks():
     """300 MiB in forward with the old gradients, and 280 in the update."""
     rows = [Row(100, "gradients", 0, 2), Row(100, "activations", 1, 3), Row(100, "gradients", 3, END)]
@@ -142,16 +145,26 @@ def two_peaks():
 )
 def test_a_budget_takes_no_more_changes_than_it_needs(budget, steps):
     way = reach(two_peaks(), budget * MIB)
-    assert [(step.remedy.code, step.peak_bytes / MIB) for step in way.steps] == steps
+    assert [(step.change.code, step.peak_bytes / MIB) for step in way.steps] == steps
     assert way.is_reached and not way.estimates
 
 
 def test_below_the_floor_larger_changes_are_estimated():
     way = reach(two_peaks(), 110 * MIB)
     assert (way.floor_bytes, way.state_bytes, way.is_reached) == (200 * MIB, 200 * MIB, False)
-    estimates = {(each.change.kind, each.change.number): each.peak_bytes / MIB for each in way.estimates}
-    assert estimates["bfloat16", 0] == 200 / 2
-    assert estimates["sharding", 16] == 100 + 100 / 16  # the activations, and the first share of the weights that fits
+    estimates = {each.change.name: each for each in way.estimates}
+    assert estimates["lower_precision"].peak_bytes == 200 * MIB / 2
+    assert "more_gpus" not in estimates, "with no blocks, FSDP would gather all the weights and their gradients"
+
+
+@pytest.mark.parametrize(("world_size", "gpus"), [(1, 8), (8, 8), (16, 16)])
+def test_sharding_is_never_advised_over_fewer_gpus_than_the_job_has(world_size, gpus):
+    """Two of 32 blocks are gathered with their gradients, which is 40 MiB. The rest is an eighth of 640 MiB."""
+    rows = [Row(10, category, layer=f"blocks.{at}") for at in range(32) for category in ("parameters", "optimizer")]
+    job = job_of(table("forward", *rows))
+    job.captures[0].world_size = world_size
+    advised = [each for each in reach(Job(job.captures), 120 * MIB).estimates if each.change.name in SHARDING]
+    assert [(each.change.number, each.peak_bytes / MIB) for each in advised] == [(gpus, 640 / gpus + 40)]
 
 
 def test_a_large_share_is_named_unless_a_saving_explains_it():

@@ -5,10 +5,15 @@ import random
 
 import pytest
 
-from lightning_memviz.plan.fix.search import FixSearch, Option, Outcome
+from lightning_memviz.plan.fix.search import FixSearch, Option, Outcome, Setback
 
 GIB = 2**30
-OPTIONS = [Option("fused"), Option("expandable_segments"), Option("blocks", 32), Option("gpus", 3, is_estimate=True)]
+OPTIONS = [
+    Option("fused"),
+    Option("expandable_segments", ends_fragmentation=True),
+    Option("blocks", 32),
+    Option("gpus", 3, is_estimate=True),
+]
 
 
 def searched(room, *, error=1.0, breaks=(), slack=2 * GIB):
@@ -20,7 +25,7 @@ def searched(room, *, error=1.0, breaks=(), slack=2 * GIB):
 
     def plan(choice):
         if any(level and option.name in breaks for option, level in zip(OPTIONS, choice, strict=True)):
-            return "an error"
+            return Setback("an error")
         reserved = peak(choice) + slack * (not choice[1])
         return Outcome(reserved <= room * GIB, peak(choice), reserved, int(room * GIB))
 
@@ -39,7 +44,7 @@ def test_it_finds_the_cheapest_choice_in_few_plans(seed):
 
 def test_a_change_that_breaks_the_script_is_given_up_and_no_other():
     found, cheapest, search = searched(45.5, breaks=["fused"])
-    assert found == cheapest and search.failed == {"fused": "an error"}
+    assert found == cheapest and search.given_up == {"fused": "an error"}
 
 
 def test_the_closest_has_all_that_helps_and_nothing_else():

@@ -64,6 +64,7 @@ class ReadAhead:
         self._reads_true_values = reads_true_values
         self.limits: dict[str, float] = {}
         self.ends_a_pass: Callable[[str | None, int], bool] = lambda stage, batches: False
+        self.on_read: Callable[[Source, Any], None] = lambda source, batch: None  # of a batch as the loader gives it
         intercept_reads(self._read)
 
     def batch_starts(self, stage: str) -> None:
@@ -72,10 +73,16 @@ class ReadAhead:
                 feed.stage = stage
             feed.is_fresh = False
 
+    def source_of(self, stage: str) -> Source | None:
+        """Returns the first DataLoader that serves this stage."""
+        return next((feed.source for feed in self._feeds.values() if feed.stage == stage), None)
+
     def batch_size(self, stage: str) -> int:
-        """Returns that of the first DataLoader that serves this stage, or 0 if it is not known."""
-        sizes = (feed.source.batch_size for feed in self._feeds.values() if feed.stage == stage)
-        return next(sizes, 0)
+        """Returns 0 if it is not known."""
+        source = self.source_of(stage)
+        if not source:
+            return 0
+        return source.batch_size
 
     def settings(self) -> list[Any]:
         return [feed.source.settings() for feed in self._feeds.values()]
@@ -118,6 +125,8 @@ class ReadAhead:
         except StopIteration:
             if not (wanted and source.may_be_used_up):  # the scan may have used it up
                 raise
+        else:
+            self.on_read(source, batch)
         if wanted:
             batch = copy_of(wanted[0])
         if not feed.stage:
@@ -144,7 +153,7 @@ class ReadAhead:
         """
         if not self._request.scan_seconds or feed.is_on_the_device:
             return []
-        file = self._file_of_next_scan()
+        file = self._file_of_next_scan(feed.source)
         found: Found
         if file.exists():
             found = pickle.loads(file.read_bytes())
@@ -157,9 +166,9 @@ class ReadAhead:
             return found.largest
         return []
 
-    def _file_of_next_scan(self) -> Path:
-        request = self._request
-        key = (request.command, self._result.world_size, len(self._result.scans), request.changes.batch_sizes)
+    def _file_of_next_scan(self, source: Source) -> Path:
+        command = self._request.unchanged_command or self._request.command
+        key = (command, self._result.world_size, len(self._result.scans), source.batch_size)
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
         return self._scratch.parent / f"scan-{digest}"
 

@@ -30,7 +30,7 @@ class Emulation:
     def __init__(self, folder: Path, request: Request, result: Result, on_endless_loop: Callable[[str], None]) -> None:
         self._folder, self._request = folder, request
         device.claim(request, folder / HEARTBEAT_FILE)
-        settings.count_devices_by(lambda: device.set_devices(ranks.visible_gpus(request.gpus)))
+        settings.count_devices_by(lambda: device.set_devices(ranks.visible_gpus(request.gpus_a_node or request.gpus)))
         self.host = Host()
         settings.initialize_without_values(self.host.deferral.has)
         collectives.connect_to_nobody(lambda size: setattr(result, "world_size", size))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_memviz.capture.torch_private import C
 from lightning_memviz.capture.torch_private.dynamo import hide_from_dynamo
+from lightning_memviz.frames import is_frameworks_module
 from lightning_memviz.patching import pass_on
 
 _KEY = "BackendSelect"  # the last key before a device's kernel, which every call passes through
@@ -152,6 +153,23 @@ def storage_id(tensor: Tensor) -> int:
     """
     address: int = C._storage_address(tensor)
     return address
+
+
+def arguments_by_name(call: Call) -> dict[str, Any]:
+    """Returns all of a call's arguments, with the defaults that it has left out."""
+    arguments = call.operator.function._schema.arguments
+    defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
+    return defaults | {each.name: value for each, value in zip(arguments, call.args, strict=False)} | call.kwargs
+
+
+def is_a_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def count_gradient_hooks(weight: Tensor) -> int:
+    """Counts the user's own, and none of a framework's."""
+    hooks = [*(weight._backward_hooks or {}).values(), *(weight._post_accumulate_grad_hooks or {}).values()]
+    return sum(not is_frameworks_module(getattr(getattr(each, "func", each), "__module__", "")) for each in hooks)
 
 
 def tensor_over(storage: Any) -> torch.Tensor:

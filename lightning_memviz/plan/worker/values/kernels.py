@@ -46,6 +46,8 @@ class Kernels:
         self.guesses: Counter[str] = Counter()  # by line; clear it after each batch
         self.on_endless_loop: Callable[[str], None] = lambda line: None
         self.on_collective: Callable[[Call], None] = lambda call: None
+        self.on_exchange: Callable[[Call], None] = lambda call: None  # the same, for `--fix`
+        self.on_operator: Callable[[Call, Any], None] = lambda call, result: None  # but for those within another
         self._cudnn, self._shadows = cudnn, Shadows()
         self._depth = self._launches = 0
         self._special: dict[str, Callable[[Call], Any]] = {
@@ -60,6 +62,15 @@ class Kernels:
         intercept_operators(self._run, deferral.run)
         intercept_collectives(self._exchange)
 
+    def true_values(self, tensor: Tensor) -> Tensor | None:
+        """Returns them on the host, or None if they are made up."""
+        if not tensor.is_cuda:
+            return tensor.detach()
+        values = self._read(tensor)
+        if values.trust is not Trust.REAL:
+            return None
+        return values.data
+
     def _run(self, call: Call) -> Any:
         self.operators.add(call.operator.name)
         self.last_guess = self.last_guess if self._depth else None
@@ -72,7 +83,10 @@ class Kernels:
             self._shadows.doubt_filled()
         self._depth += 1
         try:
-            return self._special.get(call.operator.name, self._compute)(call)
+            result = self._special.get(call.operator.name, self._compute)(call)
+            if self._depth == 1:
+                self.on_operator(call, result)
+            return result
         finally:
             self._depth, self._launches = self._depth - 1, device.kernels_launched()
 
@@ -103,6 +117,7 @@ class Kernels:
     def _exchange(self, call: Call) -> Any:
         """Each output is filled with its input, as often as that goes into it. In-place results stay as they are."""
         self.on_collective(call)
+        self.on_exchange(call)
         outputs, inputs = (list(on_device(each)) for each in call.args[:2])
         sent = [self._read(each) if self._shadows.has(each) else None for each in inputs]
         result = call.run_kernel()

@@ -1,0 +1,53 @@
+"""Reads the script for what it does after the planned steps, and what sharding would alter there."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lightning_memviz.model.differences import Alteration, Altered
+from lightning_memviz.model.script import Script
+
+_GATHERS = re.compile(r"full_tensor|get_model_state_dict|get_state_dict|distributed\.checkpoint")
+_OF_ONE_RANK = re.compile(r"(?i)rank|master|main_process|is_main|global_zero")
+
+
+def against_sharding(script: Script) -> Iterator[Alteration]:
+    model = script.built.name.removesuffix(".module")
+    for file in script.files:
+        try:
+            source = Path(file).read_bytes()
+            tree = ast.parse(source)
+        except (OSError, SyntaxError, ValueError):  # the script has made it
+            continue
+        gathers = bool(_GATHERS.search(source.decode(errors="replace")))
+        for line in _saves(tree, model, gathers=gathers):
+            yield Alteration(Altered.SAVED_FILES, f"{file}:{line}")
+        for line in _calls_on_one_rank(tree, model):
+            yield Alteration(Altered.ONE_RANK, f"{file}:{line}")
+
+
+def _saves(tree: ast.Module, model: str, *, gathers: bool) -> Iterator[int]:
+    """Gives the lines that take a state dict, or that expect DDP around the model. Values alone are no checkpoint."""
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    only_values = {
+        id(node.value.func) for node in attributes if node.attr == "values" and isinstance(node.value, ast.Call)
+    }
+    for node in attributes:
+        takes_the_state = node.attr in ("state_dict", "save_pretrained") and id(node) not in only_values
+        if node.attr == "save_pretrained" and re.search("(?i)tokenizer|processor|config", ast.unparse(node.value)):
+            continue
+        if (takes_the_state and not gathers) or (node.attr == "module" and ast.unparse(node.value) == model):
+            yield node.lineno
+
+
+def _calls_on_one_rank(tree: ast.Module, model: str) -> Iterator[int]:
+    """Gives the lines that use the model on one rank alone. Sharded, it would wait there for the others."""
+    for branch in ast.walk(tree):
+        if not isinstance(branch, ast.If) or not _OF_ONE_RANK.search(ast.unparse(branch.test)):
+            continue
+        for node in ast.walk(ast.Module(branch.body, [])):
+            if not isinstance(node, ast.Call) or ast.unparse(node.func) == "print":
+                continue
+            if model != "self" and model in map(ast.unparse, [node.func, *node.args]):
+                yield node.lineno

@@ -1,1 +1,0 @@
-"""Applies the changes of `plan --fix` from outside the script. `plan/fix/code.py` has the same ones as code."""
