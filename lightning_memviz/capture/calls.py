@@ -410,6 +410,7 @@ class CallTracer:
                 self.spans.append(call)
                 leave_layer(call.end, call.next_node)
                 if not is_grad_enabled():
+                    call.has_gradients_off = True
                     self._on_result(frame, result, start)
             elif then := returns.pop(id(frame), None):
                 then(frame, result)

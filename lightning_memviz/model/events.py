@@ -71,6 +71,7 @@ class LayerCall(Span):
     first_node: int
     next_node: int
     is_wrapper: bool = False  # DDP or FSDP, whose own allocations are communication
+    has_gradients_off: bool = False
 
 
 @dataclass(slots=True)

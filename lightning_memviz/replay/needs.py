@@ -3,6 +3,7 @@
 import numpy as np
 
 from lightning_memviz.model.blocks import Ints, Mask
+from lightning_memviz.model.events import LayerCall
 from lightning_memviz.model.labels import (
     ACTIVATIONS,
     GRAPH,
@@ -129,5 +130,15 @@ def _made_for_a_needless_graph(draft: Draft) -> Mask:
     next_node = numbers[at + 1]
     useful = np.sort(origins.useful_nodes or [])
     none_is_useful = np.searchsorted(useful, first_node) == np.searchsorted(useful, next_node)
-    found: Mask = (next_node > first_node) & none_is_useful
+    found: Mask = (next_node > first_node) & none_is_useful & ~_made_with_gradients_off(draft)
+    return found
+
+
+def _made_with_gradients_off(draft: Draft) -> Mask:
+    """An autograd Function takes a node's number even then, as SyncBatchNorm's does."""
+    calls = [span for span in draft.recording.spans if isinstance(span, LayerCall) and span.has_gradients_off]
+    times = draft.times[draft.blocks.allocated_at]
+    begun = np.searchsorted(sorted(call.start for call in calls), times, side="right")
+    ended = np.searchsorted(sorted(call.end for call in calls), times)
+    found: Mask = begun > ended
     return found

@@ -63,6 +63,23 @@ def test_one_call_of_a_trained_model_needs_no_graph():
     assert "Make the calls whose result is not trained on" in found.message
 
 
+def test_a_teacher_with_an_autograd_function_has_no_graph_with_gradients_off():
+    """Such a function takes a node's number all the same. SyncBatchNorm has one too."""
+
+    class Distilled(Lit):
+        def __init__(self):
+            super().__init__(nn.Linear(64, 8))
+            self.teacher = nn.CrossMapLRN2d(3)
+
+        def loss(self, batch):
+            with torch.no_grad():
+                target = self.teacher(batch[0][:, None].repeat(1, 4, 1, 1)).mean()
+            return self.net(batch[0][:1]).mean() - target
+
+    profile = fit(Distilled(), data(512, 64, batch_size=8)).profile
+    assert "autograd graph" not in set(profile.allocations.query("needed == 'no'").holder)
+
+
 @pytest.mark.slow
 def test_a_gradient_for_the_input_needs_its_graph():
     class Attack(Lit):
