@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from lightning_memviz import patching
 from lightning_memviz.frameworks.base import Framework
+from lightning_memviz.model.notes import NoteKind
 from lightning_memviz.patching import Function, Target
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class PlainLoop(Framework):
     @override
     def prepare_plan(self, run: "PlannedRun") -> None:
         for target in SPAWNS:
-            patching.wrap(target, _spawn_here)
+            patching.wrap(target, partial(_spawn_here, run))
         patching.wrap(TORCHRUN, partial(_launch_the_first_rank, run))
 
 
@@ -48,7 +49,11 @@ def _launch_the_first_rank(
     return {0: None}
 
 
-def _spawn_here(spawn: Function, fn: Function, args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+def _spawn_here(
+    run: "PlannedRun", spawn: Function, fn: Function, args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any
+) -> None:
     if "WORLD_SIZE" not in os.environ:
-        os.environ["WORLD_SIZE"] = str(nprocs)
+        os.environ.update(WORLD_SIZE=str(nprocs), LOCAL_WORLD_SIZE=str(nprocs))
+        if nprocs == 1 and not run.request.gpus:
+            run.note(NoteKind.SPAWNS_ONE_PROCESS)
     patching.pass_on(fn, 0, *args)

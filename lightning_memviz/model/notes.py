@@ -17,6 +17,8 @@ class NoteKind(str, Enum):
     # What was not planned
     CUT_EVALUATION = "cut_evaluation"
     UNREAD_LOADER = "unread_loader"
+    FAILED_SCAN = "failed_scan"  # name: the error
+    SPAWNS_ONE_PROCESS = "spawns_one_process"
     SLOW_EPOCHS = "slow_epochs"  # number: the last epoch that was planned
     FAILED_EPOCH = "failed_epoch"  # number: the same; name: the error
     FAILED_HOOK = "failed_hook"  # name: the hook, with its class
@@ -40,6 +42,7 @@ class NoteKind(str, Enum):
     DISCARDED_FILE = "discarded_file"  # name: the path
     REFUSED_CONNECTION = "refused_connection"  # name: the host; number: the port; line
     DROPPED_UPLOAD = "dropped_upload"  # the same
+    DROPPED_SIGNAL = "dropped_signal"  # name: the id of the process
     CONFINED_PROGRAM = "confined_program"  # name: the path
     REFUSED_PROGRAM = "refused_program"  # name: the path
     REFUSED_WRITE = "refused_write"  # name: the path, or the program's error in quotes

@@ -74,4 +74,11 @@ def _with_defaults(plain: Any, defaults: dict[str, str]) -> type:
                 return self[name]
             return default
 
+        def pop(self, name: str, *default: Any) -> Any:
+            if name in self or name not in defaults:
+                return plain.pop(self, name, *default)
+            if default:
+                return default[0]
+            return defaults[name]
+
     return WithDefaults

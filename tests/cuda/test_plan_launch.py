@@ -88,6 +88,49 @@ def test_gpus_overrides_a_launcher_that_was_left_in_the_background():
     assert planned("--gpus", "16", "bash", "run.sh")["world_size"] == 16
 
 
+OWN_LAUNCHER = """
+import multiprocessing, os, sys, time, torch
+def train(rank, world_size):
+    time.sleep(3 * (rank == 0))
+    torch.distributed.init_process_group("nccl", "tcp://first-node:29500", rank=rank, world_size=world_size)
+    if rank:
+        open("kept/another rank went on", "w")
+    exec(open("train.py").read().replace('"WORLD_SIZE" in os.environ', "False"), {})
+if sys.argv[1] == "spawn":  # on each of two nodes
+    gpus = torch.cuda.device_count()
+    torch.multiprocessing.spawn(train, (2 * gpus,), nprocs=gpus)
+for rank in range(3):
+    multiprocessing.get_context("fork").Process(target=train, args=(rank, 3)).start()
+"""
+
+
+def test_a_script_that_spawns_a_rank_for_each_gpu_is_told_how_to_get_more():
+    Path("launch.py").write_text(OWN_LAUNCHER)
+    output = plan("launch.py", "spawn").stdout
+    assert "2 ranks" in output and "on a node with" not in output
+    assert "spawns only one process. If it starts one for each GPU, give their number with --gpus" in output
+
+
+def test_of_the_ranks_that_a_script_starts_by_itself_only_the_first_goes_on():
+    Path("launch.py").write_text(OWN_LAUNCHER)
+    assert planned("launch.py", "processes")["world_size"] == 3
+
+
+def test_an_error_that_only_the_scan_of_the_data_meets_is_named():
+    rows = """
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 600
+    def __getitem__(self, index):
+        if index == 599:
+            raise OSError("image file is truncated")
+        return torch.ones(1024)
+"""
+    script = TRAIN.replace("torch.ones(600, 1024), 6", "Rows(), 6, num_workers=1").replace("assert", rows + "assert")
+    Path("train.py").write_text(script)
+    assert "ended in OSError: image file is truncated. The real job" in plan("train.py").stdout
+
+
 def test_accelerate_reads_its_own_configuration():
     pytest.importorskip("accelerate")
     Path("train.py").write_text(ACCELERATED)

@@ -16,6 +16,8 @@ _UPLOAD = b"U"
 # These have a program's path.
 _CONFINED = b"S"
 _NOT_STARTED = b"P"
+# This has the id of a process.
+_SIGNAL = b"K"
 
 _MAX_BLOCKED = 100  # each becomes a note in the capture
 
@@ -31,11 +33,12 @@ class Journal:
         return list(dict.fromkeys(map(os.fsdecode, texts)))
 
     def blocked(self) -> list[Note]:
-        """Returns what the script tried over the network, and the programs that had to be held back."""
+        """Returns what the script tried over the network, and the programs and signals that had to be held back."""
         found = [Note(NoteKind.REFUSED_CONNECTION, *_destination(entry)) for entry in self.entries(_CONNECTION)]
         found += [Note(NoteKind.DROPPED_UPLOAD, *_destination(entry)) for entry in self.entries(_UPLOAD)]
         found += [Note(NoteKind.CONFINED_PROGRAM, path) for path in self.entries(_CONFINED)]
         found += [Note(NoteKind.REFUSED_PROGRAM, path) for path in self.entries(_NOT_STARTED)]
+        found += [Note(NoteKind.DROPPED_SIGNAL, process) for process in self.entries(_SIGNAL)]
         return found[:_MAX_BLOCKED]
 
 

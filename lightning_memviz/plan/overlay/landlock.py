@@ -1,4 +1,4 @@
-"""Landlock has the kernel refuse each write that gets around the overlay, such as those of a static program."""
+"""Landlock has the kernel refuse each write and signal that gets around the overlay, as a static program's do."""
 
 import contextlib
 import ctypes
@@ -25,6 +25,11 @@ _TRUNCATE = 1 << 14
 # These versions added the last two rights.
 GUARDS_MOVES = 2
 GUARDS_TRUNCATION = 3
+
+# From this version on, this bit keeps signals among the processes that are bound.
+GUARDS_SIGNALS = 6
+_SCOPE_OF_SIGNALS = 1 << 1
+
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 
 
@@ -74,6 +79,8 @@ def writing_only_in(folders: Iterable[Path]) -> Iterator[Callable[[], None] | No
 
     with contextlib.ExitStack() as descriptors:
         attributes = struct.pack("=Q", rights)
+        if known >= GUARDS_SIGNALS:
+            attributes = struct.pack("=QQQ", rights, 0, _SCOPE_OF_SIGNALS)
         ruleset = _call(_CREATE_RULESET, attributes, len(attributes), 0)
         descriptors.callback(os.close, ruleset)
         grants = dict.fromkeys(devices, of_files) | dict.fromkeys(folders, rights)

@@ -68,7 +68,7 @@ class _ImportsAreProgress(MetaPathFinder):
     def __init__(self, heartbeat: Path) -> None:
         self._heartbeat = heartbeat
 
-    def find_spec(self, *args: object) -> None:
+    def find_spec(self, *args: object, **kwargs: object) -> None:
         self._heartbeat.touch()
 
 

@@ -72,6 +72,10 @@ WORDINGS = {
     NoteKind.EMPTIES_THE_CACHE: Wording("The device fills up, so torch empties its cache to go on. That is slow."),
     NoteKind.CUT_EVALUATION: Wording(not_planned="the rest of an evaluation that gathers its results"),
     NoteKind.UNREAD_LOADER: Wording(not_planned="evaluation"),
+    NoteKind.FAILED_SCAN: Wording("Reading ahead in the data ended in {names}. The real job may meet that error too."),
+    NoteKind.SPAWNS_ONE_PROCESS: Wording(
+        "The script spawns only one process. If it starts one for each GPU, give their number with --gpus."
+    ),
     NoteKind.SLOW_EPOCHS: Wording(
         "The epochs after epoch {number} were not planned, because their hooks take too long. They may need more.",
         "what changes after epoch {number}",
@@ -129,6 +133,9 @@ WORDINGS = {
     NoteKind.DROPPED_UPLOAD: Wording(
         f"A plan dropped the request that would have changed {{names}}, and gave an empty answer. {_ALLOW_HOST}",
         listed=_hosts,
+    ),
+    NoteKind.DROPPED_SIGNAL: Wording(
+        "A plan dropped the script's signals to these processes, which are not its own: {names}."
     ),
     NoteKind.CONFINED_PROGRAM: Wording(
         "A plan gave no network to {names}, and let it change no file, since it does not use the C library."

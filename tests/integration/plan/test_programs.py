@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -116,3 +117,41 @@ def test_the_folder_for_temporary_files_looks_as_it_really_does(monkeypatch):
         assert run_in(view, script).split() == [str(staged), "data", "data/sample", "socket"]
         assert view.overlay.changed() == [str(staged / "data")]
     assert os.listdir(staged) == ["data"] and (staged / "data/sample").exists()
+
+
+SIGNALS = """
+import os, signal, subprocess, sys
+other = int(sys.argv[1])
+os.kill(other, signal.SIGTERM)
+os.killpg(other, signal.SIGKILL)
+subprocess.run(["bash", "-c", f"kill -9 {other}"], check=True)
+for send in (os.kill, os.killpg):
+    own = subprocess.Popen(["sleep", "60"], env={"PATH": os.defpath}, start_new_session=True)
+    send(own.pid, signal.SIGTERM)
+    print(own.wait())
+"""
+
+
+@pytest.fixture
+def other_job():
+    with subprocess.Popen(["sleep", "60"], start_new_session=True) as process:
+        yield process
+        process.kill()
+
+
+@pytest.mark.parametrize("guarded", [True, False], ids=["landlock", "library_alone"])
+def test_a_script_ends_its_own_processes_and_no_other(view, other_job, guarded):
+    assert run_in(view, SIGNALS, other_job.pid, guarded=guarded).split() == ["-15", "-15"]
+    assert other_job.poll() is None
+    assert view.overlay.journal.blocked() == [Note(NoteKind.DROPPED_SIGNAL, str(other_job.pid))]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or landlock.version() < landlock.GUARDS_SIGNALS, reason="needs Linux 6.12")
+def test_the_kernel_refuses_a_signal_that_gets_around_the_library(view, other_job):
+    script = """
+    import contextlib, os, signal, sys
+    with contextlib.suppress(PermissionError):
+        signal.pidfd_send_signal(os.pidfd_open(int(sys.argv[1])), signal.SIGKILL)
+        print("sent")
+    """
+    assert run_in(view, script, other_job.pid) == ""

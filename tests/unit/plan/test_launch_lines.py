@@ -1,5 +1,6 @@
 """What `plan` makes of a launch line, before anything runs."""
 
+import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -82,6 +83,16 @@ def test_only_a_script_for_this_python_starts_as_a_fork():
 def test_the_gpus_that_a_process_finds(monkeypatch, variables, asked, visible):
     monkeypatch.setattr(ranks.os, "environ", variables)
     assert ranks.visible_gpus(asked) == visible
+
+
+def test_a_script_can_remove_a_variable_of_torchruns_that_it_was_never_given():
+    script = """if True:
+        import os
+        from lightning_memviz.plan import ranks
+        ranks.set_torchruns_variables(None)
+        print(os.environ["RANK"], os.environ.pop("RANK", None), os.environ.pop("RANK"))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "None", "0"]
 
 
 def fake_machine(available_mib, limit, used_mib, cached_mib):

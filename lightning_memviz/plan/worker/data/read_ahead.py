@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memviz.capture.scan.scanner import storages_in
 from lightning_memviz.model.labels import TRAIN
+from lightning_memviz.model.notes import Note, NoteKind
 from lightning_memviz.model.plan import DataScan
 from lightning_memviz.plan.protocol import HEARTBEAT_FILE, PROGRESS_FILE, Request, Result
 from lightning_memviz.plan.worker.data.largest import MAX_KEPT, Size, copy_of
@@ -162,6 +163,8 @@ class ReadAhead:
             with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # as for a local class
                 file.write_bytes(pickle.dumps(found))
         self._result.scans.append(found.scan)
+        if found.error:
+            self._result.notes.append(Note(NoteKind.FAILED_SCAN, found.error))
         if found.scan.shapes_vary or feed.source.may_be_used_up or feed.has_changed:
             return found.largest
         return []

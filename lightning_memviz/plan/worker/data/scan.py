@@ -26,6 +26,7 @@ _LARGEST_SHARE = 0.75  # of the rows. One of several ranks has about half at mos
 class Found(NamedTuple):
     scan: DataScan
     largest: list[Any]
+    error: str = ""  # that ended it
 
 
 def scan(
@@ -37,14 +38,24 @@ def scan(
         limit: That of an ``Order``.
     """
     reading = _DataReading(stage, seconds, tell)
-    has_failed = True
-    with _same_random_state(), contextlib.suppress(Exception):
-        if source.is_stream:
-            reading.read_stream(source, limit, ranks)
-        else:
-            reading.read_in_order(source, Order(source.sampler, limit), ranks)
-        has_failed = False
-    return Found(reading.so_far(has_failed=has_failed), reading.largest.batches())
+    failure = ""
+    with _same_random_state():
+        try:
+            if source.is_stream:
+                reading.read_stream(source, limit, ranks)
+            else:
+                reading.read_in_order(source, Order(source.sampler, limit), ranks)
+        except Exception as error:
+            failure = _summary(error)
+    return Found(reading.so_far(has_failed=bool(failure)), reading.largest.batches(), failure)
+
+
+def _summary(error: Exception) -> str:
+    """A DataLoader's error has the traceback of its worker, which ends with the true error."""
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()
+    if "in DataLoader worker" in lines[0]:
+        return lines[-1]
+    return lines[0]
 
 
 class _DataReading:

@@ -5,6 +5,7 @@ On the device it is torch's own NCCL group, over the stand-in's NCCL. Any other 
 
 import copy
 import inspect
+import multiprocessing
 import os
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from lightning_memviz import patching
 from lightning_memviz.capture.torch_private import C
 from lightning_memviz.inert import do_nothing
 from lightning_memviz.patching import Function, Target
+from lightning_memviz.plan import ranks
 from lightning_memviz.plan.worker.torch_private.dispatcher import Call
 
 dist: Any = torch.distributed
@@ -82,6 +84,8 @@ def _wrap_by_name(target: Target, replacement: Function) -> None:
 
 
 def _start_alone(on_start: Callable[[int], None], start: Function, world_size: int | None, **given: Any) -> None:
+    if multiprocessing.parent_process() and _is_another_rank(given["rank"]):  # the script starts all ranks by itself
+        os._exit(0)
     if not world_size or world_size < 0:
         world_size = int(os.environ["WORLD_SIZE"])
     on_start(world_size)
@@ -89,6 +93,12 @@ def _start_alone(on_start: Callable[[int], None], start: Function, world_size: i
     if not backend and given["device_id"] is not None:
         backend = "nccl"
     start(backend, store=C._distributed_c10d.HashStore(), rank=0, world_size=world_size)
+
+
+def _is_another_rank(rank: int | None) -> bool:
+    if rank is None or rank < 0:
+        return ranks.is_another_rank()
+    return rank > 0
 
 
 def _make_lone_group(make: Function, /, *args: Any, **kwargs: Any) -> Any:
