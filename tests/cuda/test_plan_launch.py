@@ -2,11 +2,14 @@
 
 import json
 import os
+import signal
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers.plans import plan, plan_json
+from helpers.plans import plan, plan_json, start
 
 import lightning_memviz
 
@@ -116,6 +119,33 @@ def test_of_the_ranks_that_a_script_starts_by_itself_only_the_first_goes_on():
     assert planned("launch.py", "processes")["world_size"] == 3
 
 
+SPAWNED = """
+import multiprocessing, time
+def serve():
+    open("marks/waits", "w").close()
+    time.sleep(700)
+def train():
+    import torch
+    torch.ones(1).cuda()
+    multiprocessing.Process(target=serve).start()
+    time.sleep(600)
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=train).start()
+"""
+
+
+def test_ctrl_c_shows_the_line_of_a_spawned_rank_and_not_of_its_worker():
+    Path("launch.py").write_text(SPAWNED)
+    Path("marks").mkdir()
+    default_signal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with start("--allow-write", "marks", "launch.py", preexec_fn=default_signal) as process:
+        while not os.listdir("marks") and process.poll() is None:
+            time.sleep(0.1)
+        time.sleep(0.5)
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.read().split()[-1] == "time.sleep(600)"
+
+
 def test_an_error_that_only_the_scan_of_the_data_meets_is_named():
     rows = """
 class Rows(torch.utils.data.Dataset):
@@ -150,8 +180,8 @@ def test_deepspeed_with_a_hostfile_contacts_no_host():
 
 def test_a_notebook_with_magics_that_trains_in_a_fork():
     pytest.importorskip("IPython")
-    start = "import multiprocessing\nchild = multiprocessing.get_context('fork').Process(target=exec, args=(code, {}))"
-    sources = ["%env NAME=train\n!cp $NAME.py copy.py", "code = open('copy.py').read()", start, "%time child.start()"]
+    fork = "import multiprocessing\nchild = multiprocessing.get_context('fork').Process(target=exec, args=(code, {}))"
+    sources = ["%env NAME=train\n!cp $NAME.py copy.py", "code = open('copy.py').read()", fork, "%time child.start()"]
     cells = [{"cell_type": "code", "source": each.splitlines(keepends=True)} for each in sources]
     Path("job.ipynb").write_text(json.dumps({"cells": [{"cell_type": "markdown", "source": "# Text"}, *cells]}))
     assert weight_bytes(planned("job.ipynb")) == WEIGHT_BYTES

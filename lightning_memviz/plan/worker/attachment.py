@@ -57,9 +57,18 @@ def attach() -> None:
     # So that all runs of one command are alike:
     random.seed(0)
     patching.when_imported("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
-    if not any("multiprocessing" in word for word in sys.orig_argv[1:3]):  # those only serve another process
-        faulthandler.register(stack_signal(), (folder / f"{STACK_FILE}-{os.getpid()}").open("w"))
+    if not _was_started_by_multiprocessing():
+        _show_the_stack_when_asked(folder)
     sys.meta_path.insert(0, _ImportsAreProgress(folder / HEARTBEAT_FILE))
+
+
+def _was_started_by_multiprocessing() -> bool:
+    """Such a process only serves another one, unless it goes on to use the device."""
+    return any(word.startswith("from multiprocessing.") for word in sys.orig_argv)
+
+
+def _show_the_stack_when_asked(folder: Path) -> None:
+    faulthandler.register(stack_signal(), (folder / f"{STACK_FILE}-{os.getpid()}").open("w"))
 
 
 class _ImportsAreProgress(MetaPathFinder):
@@ -86,8 +95,11 @@ class PlanAttachment(Attachment):
     @override
     def new_loop(self) -> "PlannedLoop":
         from lightning_memviz.plan.worker.planned_loop import PlannedLoop
+        from lightning_memviz.plan.worker.torch_private import settings
 
         self._run.emulate()
+        if _was_started_by_multiprocessing():
+            settings.once_cuda_starts(lambda: _show_the_stack_when_asked(self._run.scratch))
         return PlannedLoop(self._run)
 
     @override
