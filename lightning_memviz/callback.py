@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -18,22 +17,27 @@ from lightning_memviz.capture.torch_private.dynamo import never_compiled
 from lightning_memviz.delivery.handoff import Handoff
 from lightning_memviz.delivery.publisher import publish_saved
 from lightning_memviz.errors import MemvizError
-from lightning_memviz.frameworks.lightning.adapter import LightningAdapter
 from lightning_memviz.guard import warn
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import IN_BACKWARD, IN_OPTIMIZER, IN_OTHER, TRAIN
 from lightning_memviz.profile import Profile, load
+from lightning_memviz.runtime import lightnings_log
 from lightning_memviz.runtime.options import Options
 from lightning_memviz.runtime.recorder import Recorder
 
-if TYPE_CHECKING or not find_spec("pytorch_lightning"):
-    _Callback = Callback
-else:
-    import pytorch_lightning
+with lightnings_log.kept():
+    from lightning.pytorch import Callback, LightningModule, Trainer
 
-    class _Callback(Callback, pytorch_lightning.Callback):
-        """This base is a callback of both of Lightning's packages, since each accepts only its own class."""
+    from lightning_memviz.frameworks.lightning.adapter import LightningAdapter
+
+    if TYPE_CHECKING or not find_spec("pytorch_lightning"):
+        _Callback = Callback
+    else:
+        import pytorch_lightning
+
+        class _Callback(Callback, pytorch_lightning.Callback):
+            """This base is a callback of both of Lightning's packages, since each accepts only its own class."""
 
 
 # Lightning gives every callback these two bound methods of the model.
