@@ -110,9 +110,10 @@ def as_words(code: Code) -> str:
 
 
 def can_be_applied(code: Code) -> bool:
+    """A file that the job has made during its plan is not there to be edited."""
     sites = [piece.call for piece in code if isinstance(piece, Arguments)]
     sites += [piece.site for piece in code if isinstance(piece, Statements)]
-    return bool(code) and all(site.file for site in sites)
+    return bool(code) and all(os.path.isfile(site.file) for site in sites)
 
 
 def _place(site: Site) -> str:

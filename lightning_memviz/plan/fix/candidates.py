@@ -10,6 +10,7 @@ from lightning_memviz.changes.sharding import MoreGpus
 from lightning_memviz.model.code import Code, can_be_applied
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.script import Script
+from lightning_memviz.plan.fix import naming
 from lightning_memviz.plan.fix.search import Choice, Option
 
 HARMLESS, SLIGHT_HARM, HARM = range(3)
@@ -71,7 +72,8 @@ class Candidates:
         ways = self._ways(change, script)
         if not ways:
             return next(filter(None, change.ways(script, self._framework)), [])
-        return ways[min(self._ladders[change.name].way, len(ways) - 1)]
+        way = ways[min(self._ladders[change.name].way, len(ways) - 1)]
+        return list(map(naming.fitted, way))
 
     def try_another_way(self, name: str) -> bool:
         """Moves on to the next code for that change, or for one that it brings in. Tells whether there was any."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_memviz.model.code import Arguments, Launch, Setting, Statements, Variable
+from lightning_memviz.model.code import Arguments, Launch, Setting, Statements, Variable, can_be_applied
 from lightning_memviz.model.script import Flag, Script, Site
 from lightning_memviz.plan.fix import editing
 
@@ -109,3 +109,11 @@ def test_layers_are_named_as_the_script_can_reach_them():
     assert script.layers(["blocks.0", "blocks.1"]) == "list(net.blocks.children())[:2]"
     assert script.layers(["a.1", "b.0"]) == "[net.get_submodule('a.1'), *list(net.b.children())[:1]]"
     assert Script(layer_paths={"maker": "self.g"}).layer("maker.head") == "self.g.head"
+
+
+def test_code_for_a_file_that_the_job_has_made_is_only_advice():
+    """A launch script may copy the source to the run's folder. In a plan, that copy never reaches the disk."""
+    code = [Statements(at(1), "after", "", "new()")]
+    assert not can_be_applied(code)
+    Path("job.py").write_text("step()\n")
+    assert can_be_applied(code)
