@@ -24,7 +24,7 @@ class FreeGradientsEarly(Change):
 
     code = "stale_gradients"
     name = "free_gradients"
-    may_alter = frozenset({Altered.CARRIED_GRADIENTS, Altered.READERS})
+    may_alter = frozenset({Altered.CARRIED_GRADIENTS, Altered.LOST_GRADIENTS, Altered.READERS})
 
     @classmethod
     def for_job(cls, job: Job) -> Iterator[Self]:

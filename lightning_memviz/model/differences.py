@@ -14,6 +14,7 @@ class Altered(str, Enum):
     RANDOM_NUMBERS = "random_numbers"
     SAMPLES = "samples"  # for each update
     DATA = "data"
+    UNKNOWN_DATA = "unknown_data"
     EPOCH = "epoch"
     LAST_UPDATE = "last_update"  # of each epoch
     GROUPS = "groups"
@@ -23,6 +24,8 @@ class Altered(str, Enum):
     SCALED_GRADIENTS = "scaled_gradients"
     ONE_SHARD = "one_shard"
     CARRIED_GRADIENTS = "carried_gradients"
+    LOST_GRADIENTS = "lost_gradients"
+    BUFFERS = "buffers"
     HOOKS = "hooks"
     RUNNING_STATISTICS = "running_statistics"
     RECOMPUTATION = "recomputation"

@@ -34,6 +34,7 @@ class RecordedBatch:
     operations: list[Operation] = field(default_factory=list)
     losses: list[int] = field(default_factory=list)  # the positions of those that backward starts from
     draws_random_numbers: bool = False
+    changed_buffer: str = ""  # the line that has written to one of the model's, or the name of one that was replaced
 
 
 class OutsideReader(NamedTuple):
@@ -61,6 +62,7 @@ class Update:
     schedules: list[dict[str, object]]
     batches: list[RecordedBatch]
     readers: dict[OutsideReader, str]  # each with its line
+    loses_gradients: bool = False  # they were cleared between its batches
 
 
 @dataclass
@@ -81,6 +83,4 @@ class Training:
     world_size: int = 1
     loss_correction: float = 1.0  # where a plan accumulates fewer batches than the job, and divides by that number
     partial_reads: list[str] = field(default_factory=list)  # lines that use a sum over one rank's gradients or weights
-    repeated_writes: list[Operation] = field(
-        default_factory=list
-    )  # to the model's state, while a checkpoint recomputes
+    repeated_writes: list[Operation] = field(default_factory=list)  # to the model's state, in a recomputation

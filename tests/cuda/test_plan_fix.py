@@ -28,6 +28,7 @@ SAFE = [
     exhaustive("python trainer_usual.py 1 2048", 62, ["checkpointing"]),
     exhaustive("python fabric_shared_blocks.py", 90, ["checkpointing"]),
     exhaustive(f"{TORCHRUN} 1 deepspeed_usual.py", 90, ["checkpointing"]),
+    exhaustive("python plain_in_a_function.py", 90, ["checkpointing"]),
     exhaustive("python plain_schedule.py", 303, ["fused_optimizer"]),
     exhaustive("python lightning_manual.py", 303, ["fused_optimizer"]),
     exhaustive(f"{TORCHRUN} 2 accelerate_ranks.py", 352, ["fused_optimizer"]),
@@ -43,6 +44,7 @@ SAFE = [
     # A smaller batch would be cheaper for each of these, and would change its training.
     always("python plain_summed_loss.py --micro_batch_size 8", 90, ["checkpointing"]),
     exhaustive("python plain_scaled_rate.py --batch_size 8", 90, ["checkpointing"]),
+    exhaustive("python accelerate_clears_first.py", 90, ["checkpointing"]),
     exhaustive("python lightning_warm_up.py", 90, ["checkpointing"]),
     exhaustive("python lightning_ramped_loss.py", 90, ["checkpointing"]),
     exhaustive("python trainer_own_loss.py", 113, ["checkpointing"]),
@@ -50,6 +52,8 @@ SAFE = [
 ALTERING = [
     always("python plain_stochastic_depth.py", 90, "checkpointing", "draw random numbers again"),
     exhaustive("python lightning_batch_norm.py", 85, "checkpointing", "running statistics twice"),
+    exhaustive("python plain_spectral_norm.py", 90, "smaller_batch", "changes a buffer in each batch"),
+    exhaustive("python plain_replaced_buffer.py", 90, "checkpointing", "change its state"),
     exhaustive("python plain_contrastive.py batch=8 accumulate=1", 90, "smaller_batch", "samples of a batch meet"),
     exhaustive(f"{TORCHRUN} 2 ddp_own_clipping.py", 200, "sharding", "only this rank's shard"),
 ]

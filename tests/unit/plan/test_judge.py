@@ -5,6 +5,7 @@ import pytest
 from lightning_memviz.changes.free_gradients import FreeGradientsEarly
 from lightning_memviz.changes.fused_optimizer import FusedOptimizer
 from lightning_memviz.changes.sharding import ShardEachBlock
+from lightning_memviz.changes.smaller_batch import SmallerBatch
 from lightning_memviz.model.differences import Altered
 from lightning_memviz.model.script import Script
 from lightning_memviz.plan.fix.judge import Judge
@@ -47,3 +48,8 @@ def test_sharding_is_not_safe_where_later_code_needs_the_whole_model(source, kin
     (tmp_path / "job.py").write_text(source)
     judge = Judge(Script(files=[str(tmp_path / "job.py")]), lambda changes: training(decayed=()))
     assert [each.kind for each in judge.verdicts(CHANGES[2:]).values()] == ([kind] if kind else [])
+
+
+def test_a_smaller_batch_is_not_judged_by_samples_that_no_loader_has_shown():
+    judge = Judge(Script(), lambda changes: training(decayed=()))
+    assert [each.kind for each in judge.verdicts([SmallerBatch(4, 2)]).values()] == [Altered.UNKNOWN_DATA]

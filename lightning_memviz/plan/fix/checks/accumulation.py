@@ -34,10 +34,16 @@ class _Weight:
 
 
 def differences(before: Training, after: Training) -> Iterator[Alteration]:
+    if not before.data.batch_size or not after.data.batch_size:
+        yield Alteration(Altered.UNKNOWN_DATA)
+        return
     yield from _of_the_amounts(before, after)
     pairs = [pair for pair in zip(before.updates, after.updates, strict=False) if pair[0].batches and pair[1].batches]
     for old, new in pairs[1:] or pairs:  # the recording of the first update began within its batch
         yield from _of_an_update(old, new, before, after)
+        if new.loses_gradients:
+            yield Alteration(Altered.LOST_GRADIENTS)
+        yield from (Alteration(Altered.BUFFERS, each.changed_buffer) for each in new.batches if each.changed_buffer)
         if new.hooks:
             yield Alteration(Altered.HOOKS)
         for reader, line in new.readers.items():
@@ -77,7 +83,7 @@ class _Pair:
     ) -> None:
         self._old, self._new = _Side(old, before), _Side(new, after)
         self._is_a_later_batch = is_a_later_batch
-        self._ratio = before.data.batch_size / max(after.data.batch_size, 1)
+        self._ratio = before.data.batch_size / after.data.batch_size
         self._has_padding = before.data.shapes_vary or after.data.shapes_vary
         self._has_a_mask = after.data.has_a_mask
 
@@ -142,6 +148,7 @@ class _Side:
         self._positions = computing(batch)
         self._sums: set[int] = set()
         self._tail: set[int] = set()
+        self._to_follow: list[tuple[int, _Weight]] = []
         self.terms: list[tuple[str, _Weight]] = []
 
     def operations(self) -> list[Operation]:
@@ -166,13 +173,14 @@ class _Side:
         """Finds the terms. Returns the operations that use a sum over the samples for anything else."""
         in_the_tail = (self._batch.operations[position] for position in sorted(self._tail))
         misuses = [each for each in in_the_tail if each.writes_to_a_buffer]
-        for position in self._batch.losses:
-            if position in self._tail:
-                misuses += self._follow(position, _Weight(self._training.loss_correction))
+        whole = _Weight(self._training.loss_correction)
+        self._to_follow = [(position, whole) for position in self._batch.losses if position in self._tail]
+        while self._to_follow:
+            misuses += self._follow(*self._to_follow.pop())
         return misuses
 
     def _follow(self, position: int, weight: _Weight) -> Iterator[Operation]:
-        """Goes from the loss back to the sums."""
+        """Goes one step from the loss back to the sums. A running sum may have too many steps for a recursion."""
         operation = self._batch.operations[position]
         inner = [each for each in operation.operands if self._is_of_the_tail(each)]
         others = [each for each in operation.operands if each not in inner]
@@ -196,9 +204,9 @@ class _Side:
         elif operation.name != "neg" and not operation.only_moves:
             yield operation
             return
-        for operand in inner:
+        for operand in reversed(inner):
             assert operand.source is not None
-            yield from self._follow(operand.source, weight)
+            self._to_follow.append((operand.source, weight))
 
     def _first_sum_before(self, position: int) -> Operation:
         operation = self._batch.operations[position]

@@ -41,6 +41,8 @@ def _of_the_optimizer(old: Update, new: Update) -> Iterator[Alteration]:
                 yield difference
     if old.carries_gradients != new.carries_gradients:
         yield Alteration(Altered.CARRIED_GRADIENTS)
+    if old.loses_gradients != new.loses_gradients:
+        yield Alteration(Altered.LOST_GRADIENTS)
     if old.hooks != new.hooks:
         yield Alteration(Altered.HOOKS)
 

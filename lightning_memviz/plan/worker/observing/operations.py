@@ -69,7 +69,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 
 
 def updates_statistics(call: Call) -> bool:
-    """RecordedBatch norm's operators do not declare that they write."""
+    """Batch norm's operators do not declare that they write."""
     if "batch_norm" not in call.operator.name or "backward" in call.operator.name:
         return False
     given = arguments_by_name(call)
@@ -99,6 +99,8 @@ class OperationRecorder:
     def add(self, call: Call, result: Any, called_by: Caller) -> None:
         operations = self._batch.operations
         operations.append(self.describe(call, result, called_by))
+        if operations[-1].writes_to_a_buffer and not called_by.is_a_strategy:
+            self._batch.changed_buffer = called_by.line
         for tensor in results_of(call, result):
             self._sources[storage_id(tensor)] = len(operations) - 1
 

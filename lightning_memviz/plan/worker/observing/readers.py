@@ -33,7 +33,7 @@ class Readers:
         self._owners = {}
         for weight in weights:
             for tensor in filter(lambda each: each is not None, (weight, weight.grad)):
-                self._owners[_storage_of(tensor)] = weakref.ref(weight)
+                self._owners[storage_of(tensor)] = weakref.ref(weight)
 
     def note(self, call: Call, result: Any, called_by: Caller) -> bool:
         """Tells whether the call works on gradients or weights, or on what was computed from them alone."""
@@ -79,14 +79,14 @@ class Readers:
         weight = self._owners[key]() if key in self._owners else None
         if weight is None:
             return None
-        if _storage_of(weight) == key:
+        if storage_of(weight) == key:
             return "weights"
-        if weight.grad is not None and _storage_of(weight.grad) == key:
+        if weight.grad is not None and storage_of(weight.grad) == key:
             return "gradients"
         return None
 
 
-def _storage_of(tensor: Any) -> int:
+def storage_of(tensor: Any) -> int:
     """A sharded tensor is known by its shard, and a sparse one by its values."""
     return storage_id((inner_tensors(tensor) or [tensor])[-1])
 

@@ -13,14 +13,14 @@ from lightning_memviz import patching
 from lightning_memviz.capture.layers import Layers
 from lightning_memviz.capture.torch_private.autograd import is_in_backward
 from lightning_memviz.capture.torch_private.dynamo import never_compiled
-from lightning_memviz.capture.torch_private.modules import own_parameters
+from lightning_memviz.capture.torch_private.modules import own_buffers, own_parameters
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.names import joined
 from lightning_memviz.patching import Function, Target
 from lightning_memviz.plan.training import Operation, RecordedBatch, Training, Update, WeightGroup
 from lightning_memviz.plan.worker.observing import operations
-from lightning_memviz.plan.worker.observing.readers import Readers
-from lightning_memviz.plan.worker.torch_private.dispatcher import Call, count_gradient_hooks, storage_id
+from lightning_memviz.plan.worker.observing.readers import Readers, storage_of
+from lightning_memviz.plan.worker.torch_private.dispatcher import Call, count_gradient_hooks
 from lightning_memviz.plan.worker.values.kernels import Kernels
 
 _PURPOSE = "compare the training before and after a change"
@@ -46,6 +46,9 @@ class UpdateRecorder:
         self._names: dict[int, str] = {}
         self._batches: list[RecordedBatch] = []
         self._uncleared: set[int] = set()  # the optimizers whose gradients are as their last update has left them
+        self._accumulating: set[int] = set()  # those that have got gradients since the last update
+        self._interrupted: set[int] = set()  # those whose gradients were then cleared
+        self._buffers: dict[str, int] = {}  # the storage of each, by its name
         self._will_be_scaled = False
         kernels.on_operator = self._on_operator
         kernels.on_exchange = self._on_exchange
@@ -56,8 +59,7 @@ class UpdateRecorder:
 
     def start(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
-        for _, module in Layers(model).modules:
-            self._operations.buffers.update(storage_id(each) for each in nn.Module.buffers(module, recurse=False))
+        self._find_a_replaced_buffer()
         self._operations.start()
 
     @property
@@ -66,14 +68,15 @@ class UpdateRecorder:
 
     def _on_operator(self, call: Call, result: Any) -> None:
         is_evaluating = self.stage != TRAIN and not torch.is_grad_enabled()
-        if not self._is_on or is_evaluating or (is_in_backward() and not torch.is_grad_enabled()):
+        if not self._is_on or is_evaluating:
+            return
+        if is_in_backward():
+            self._on_recomputation(call, result)
             return
         called_by = operations.caller()
         if not called_by:
             return
-        if is_in_backward():
-            self._on_recomputation(call, result, called_by)
-        elif call.operator.name == _UNSCALING:
+        if call.operator.name == _UNSCALING:
             self._readers.is_scaled = False
         elif call.operator.name in ("zero_", "_foreach_zero_") and self._clears_gradients(call):
             return
@@ -98,25 +101,54 @@ class UpdateRecorder:
         if not any(map(self._readers.is_a_gradient, operations.tensors_of(call))):
             return False
         self._uncleared.clear()
+        self._interrupted |= self._accumulating
         return True
 
-    def _on_recomputation(self, call: Call, result: Any, called_by: operations.Caller) -> None:
+    def _on_recomputation(self, call: Call, result: Any) -> None:
+        """A block may write under no_grad, where the derivatives run too."""
         has_its_own_generator = call.kwargs.get("generator") is not None
-        if operations.updates_statistics(call) or self._operations.writes_to_a_buffer(call) or has_its_own_generator:
+        writes = operations.updates_statistics(call) or self._operations.writes_to_a_buffer(call)
+        if not writes and not has_its_own_generator:
+            return
+        if called_by := operations.caller():
             self.training.repeated_writes.append(self._operations.describe(call, result, called_by))
+
+    def _find_a_replaced_buffer(self) -> str:
+        """Returns the name of one that has been assigned to since the last call, or nothing."""
+        assert self._model
+        model, earlier = self._model(), self._buffers
+        if model is None:
+            return ""
+        self._buffers = {
+            joined(layer, name): storage_of(buffer)
+            for layer, module in Layers(model).modules
+            for name, buffer in own_buffers(module).items()
+            if buffer is not None
+        }
+        self._operations.buffers = set(self._buffers.values())
+        return next((name for name, storage in self._buffers.items() if earlier.get(name, storage) != storage), "")
+
+    def _with_gradients(self) -> set[int]:
+        optimizers = list(self._optimizers.items())
+        return {key for key, each in optimizers if any(weight.grad is not None for weight in _weights_of(each))}
 
     def _backward(self, backward: Function, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_on or is_in_backward():
             return backward(tensors, *args, **kwargs)
         self._readers.end_period("between the batches of an update" if self._batches else "after the update")
         self._batches.append(self._operations.end_batch(tensors))
-        for key, optimizer in list(self._optimizers.items()):
-            if all(weight.grad is None for weight in _weights_of(optimizer)):
-                self._uncleared.discard(key)
+        if name := self._find_a_replaced_buffer():
+            self._batches[-1].changed_buffer = name
+        with_gradients = self._with_gradients()
+        self._uncleared &= with_gradients
+        self._interrupted |= self._accumulating - with_gradients
         random_state = operations.hosts_random_state()
         result = backward(tensors, *args, **kwargs)
         if random_state != operations.hosts_random_state():
             self.training.repeated_writes.append(Operation("random", (), (), (), ""))
+        if name := self._find_a_replaced_buffer():
+            self.training.repeated_writes.append(Operation("assignment", (), (), (), name))
+        self._accumulating = self._with_gradients()
         self._readers.follow(weight for each in list(self._optimizers.values()) for weight in _weights_of(each))
         self._readers.is_scaled = self._will_be_scaled
         return result
@@ -139,9 +171,11 @@ class UpdateRecorder:
             schedules=[_state_of(each) for each in schedules if each],
             batches=self._batches,
             readers=self._readers.take(),
+            loses_gradients=id(optimizer) in self._interrupted,
         )
         self.training.updates.append(update)
-        self._batches = []
+        self._batches, self._accumulating = [], set()
+        self._interrupted.discard(id(optimizer))
         self._uncleared.add(id(optimizer))
 
     def _name_the_weights(self) -> None:
