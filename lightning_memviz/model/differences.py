@@ -16,6 +16,7 @@ class Altered(str, Enum):
     DATA = "data"
     UNKNOWN_DATA = "unknown_data"
     EPOCH = "epoch"
+    COUNTED_BATCHES = "counted_batches"
     LAST_UPDATE = "last_update"  # of each epoch
     GROUPS = "groups"
     NOT_UPDATED = "not_updated"

@@ -43,6 +43,7 @@ _ALTERATIONS = {
     Altered.DATA: "The samples would come in another order, or with other random augmentations.",
     Altered.UNKNOWN_DATA: "No DataLoader makes the batches, so the samples of each update could not be compared.",
     Altered.EPOCH: "An epoch would have {after} updates, and not {before}, because a limit counts batches.",
+    Altered.COUNTED_BATCHES: "The loop{at} counts batches, so it may end after fewer updates.",
     Altered.LAST_UPDATE: "The last update of each epoch is not full, and would weigh its samples differently.",
     Altered.GROUPS: "In the optimizer, {subject} would go from {before} to {after}.",
     Altered.NOT_UPDATED: "Some weights would never be updated.",

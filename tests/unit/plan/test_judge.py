@@ -7,7 +7,8 @@ from lightning_memviz.changes.fused_optimizer import FusedOptimizer
 from lightning_memviz.changes.sharding import ShardEachBlock
 from lightning_memviz.changes.smaller_batch import SmallerBatch
 from lightning_memviz.model.differences import Altered
-from lightning_memviz.model.script import Script
+from lightning_memviz.model.script import Script, Site
+from lightning_memviz.plan.fix.checks.source import against_accumulation
 from lightning_memviz.plan.fix.judge import Judge
 from lightning_memviz.plan.training import RecordedBatch, Training, Update, WeightGroup
 
@@ -53,3 +54,19 @@ def test_sharding_is_not_safe_where_later_code_needs_the_whole_model(source, kin
 def test_a_smaller_batch_is_not_judged_by_samples_that_no_loader_has_shown():
     judge = Judge(Script(), lambda changes: training(decayed=()))
     assert [each.kind for each in judge.verdicts([SmallerBatch(4, 2)]).values()] == [Altered.UNKNOWN_DATA]
+
+
+@pytest.mark.parametrize(
+    ("loop", "ends_sooner"),
+    [
+        ("for at in range(steps):\n  loss.backward()", True),
+        ("while at < steps:\n  loss.backward()", True),
+        ("for at, batch in enumerate(loader):\n  if at == steps: break", True),
+        ("for at, batch in enumerate(loader):\n  if updates == steps: break", False),
+        ("for at in range(steps):\n  for part in range(parts): loss.backward()", False),
+    ],
+)
+def test_a_loop_that_counts_batches_would_make_fewer_updates(loop, ends_sooner, tmp_path):
+    (tmp_path / "job.py").write_text(f"for epoch in range(9):\n {loop}\n  optimizer.step()")
+    script = Script(updates=[Site(str(tmp_path / "job.py"), 4)])
+    assert bool(list(against_accumulation(script))) == ends_sooner

@@ -89,7 +89,7 @@ def test_a_script_can_remove_a_variable_of_torchruns_that_it_was_never_given():
     script = """if True:
         import os
         from lightning_memviz.plan import ranks
-        ranks.set_torchruns_variables(None)
+        ranks.set_torchruns_variables(None, None)
         print(os.environ["RANK"], os.environ.pop("RANK", None), os.environ.pop("RANK"))
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "None", "0"]

@@ -25,6 +25,7 @@ def _differences(before: Training, after: Training, script: Script, splits: bool
     yield from updates.differences(before, after)
     if splits:
         yield from accumulation.differences(before, after)
+        yield from source.against_accumulation(script)
     else:
         yield from forward.differences(before, after)
     if shards:

@@ -1,4 +1,4 @@
-"""Reads the script for what it does after the planned steps, and what sharding would alter there."""
+"""Reads the script for what it does after the planned steps, and what a change would alter there."""
 
 import ast
 import re
@@ -25,6 +25,38 @@ def against_sharding(script: Script) -> Iterator[Alteration]:
             yield Alteration(Altered.SAVED_FILES, f"{file}:{line}")
         for line in _calls_on_one_rank(tree, model):
             yield Alteration(Altered.ONE_RANK, f"{file}:{line}")
+
+
+def against_accumulation(script: Script) -> Iterator[Alteration]:
+    """A loop that stops after a number of batches would make fewer updates."""
+    for site in script.updates:
+        tree = ast.parse(Path(site.file).read_bytes())
+        around = [loop for loop in _loops_in(tree) if loop.lineno <= site.line <= (loop.end_lineno or 0)]
+        if around and _runs_for_each_batch(around[-1]) and _counts_its_turns(around[-1]):
+            yield Alteration(Altered.COUNTED_BATCHES, f"{site.file}:{around[-1].lineno}")
+
+
+def _loops_in(node: ast.AST) -> list[ast.For | ast.While]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.For | ast.While)]
+
+
+def _runs_for_each_batch(loop: ast.For | ast.While) -> bool:
+    """Otherwise a loop within it accumulates."""
+    return not any("backward(" in ast.unparse(inner) for inner in _loops_in(loop)[1:])
+
+
+def _counts_its_turns(loop: ast.For | ast.While) -> bool:
+    if isinstance(loop, ast.While):
+        return True
+    over = ast.unparse(loop.iter)
+    if re.search(r"(range|islice)\(", over) and "len(" not in over:
+        return True
+    variables = {each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)}
+    for branch in ast.walk(loop):
+        if isinstance(branch, ast.If) and any(isinstance(each, ast.Break | ast.Return) for each in branch.body):
+            if any(isinstance(each, ast.Name) and each.id in variables for each in ast.walk(branch.test)):
+                return True
+    return False
 
 
 def _saves(tree: ast.Module, model: str, *, gathers: bool) -> Iterator[int]:
