@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = [str(ROOT / "tests"), str(ROOT / "examples")]
 ALL = ["overhead", "long_run", "unedited", "footprint", "scale", "accuracy", "scans"]
-ALL += ["planning", "plan_speed", "launching", "fixing"]
+ALL += ["planning", "real_gpu", "plan_speed", "launching", "fixing"]
 
 if __name__ == "__main__":
     sys.path += SHARED

@@ -148,6 +148,11 @@ class Plan:
         """Tells whether the plan is from a capture of version 2, which has its notes as text and no figures."""
         return self.has_note(NoteKind.VERBATIM)
 
+    @property
+    def guesses(self) -> list[str]:
+        """Returns the source lines where a made-up value decided a size or a branch."""
+        return [note.line for note in self.notes if note.kind is NoteKind.GUESS]
+
     def has_note(self, kind: NoteKind) -> bool:
         return any(note.kind is kind for note in self.notes)
 

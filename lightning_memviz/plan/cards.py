@@ -226,7 +226,7 @@ def _allowance(machine: Machine, run: WorkerRun) -> Allowance:
 def _rooms(machine: Machine, run: WorkerRun) -> tuple[int, int]:
     """Returns what is left for torch with the high allowance, and with the low one."""
     allowance = _allowance(machine, run)
-    return machine.gpu.capacity - allowance.high, machine.gpu.capacity - allowance.low
+    return machine.gpu.capacity - allowance.high - run.result.workspace_doubt, machine.gpu.capacity - allowance.low
 
 
 def _replayed_fit(machine: Machine, run: WorkerRun, reserved: dict[int, int]) -> Fit | None:

@@ -82,13 +82,14 @@ GPUS = (
     # HiDream-ai/VAREdit#6 has 79.25, and other messages from 79.14.
     _gpu("A100-80GB", "NVIDIA A100-SXM4-80GB", 80, 108, 79.14, (0.4, 0.6), _NVLINK),
     # vllm-project/vllm#27508 has 79.11, and other messages from 79.10.
-    _gpu("H100", "NVIDIA H100 80GB HBM3", 90, 132, 79.10, (0.6, 0.8), _NVLINK_SHARP),
+    _gpu("H100", "NVIDIA H100 80GB HBM3", 90, 132, 79.10, (0.6, 0.85), _NVLINK_SHARP),
     # ali-vilab/VACE#56
-    _gpu("H100-NVL", "NVIDIA H100 NVL", 90, 132, 93.00, (0.6, 0.8), _NVLINK),
-    # This and the B200: ai-bot-pro/achatbot, deploy/modal/src/llm/vllm/vlm/skywork_r1v.py. The context is the H100's.
-    _gpu("H200", "NVIDIA H200", 90, 132, 139.80, (0.6, 0.8), _NVLINK_SHARP),
+    _gpu("H100-NVL", "NVIDIA H100 NVL", 90, 132, 93.00, (0.6, 0.85), _NVLINK),
+    # This and the B200: ai-bot-pro/achatbot, deploy/modal/src/llm/vllm/vlm/skywork_r1v.py.
+    # Other messages have 139.72. The context was measured: 0.62 to 0.84 GiB in 47 jobs, and the H100 has the same chip.
+    _gpu("H200", "NVIDIA H200", 90, 132, 139.72, (0.6, 0.85), _NVLINK_SHARP),
     # It has the H200's chip and memory, with the links of the H100 NVL. No message of its own was found.
-    _gpu("H200-NVL", "NVIDIA H200 NVL", 90, 132, 139.80, (0.6, 0.8), _NVLINK),
+    _gpu("H200-NVL", "NVIDIA H200 NVL", 90, 132, 139.72, (0.6, 0.85), _NVLINK),
     _gpu("B200", "NVIDIA B200", 100, 148, 178.35, (0.7, 0.9), _NVLINK_SHARP),
 )
 _MEMORY = re.compile(r"(?:(?<=[\s_(-])|(?<=[av]100))(\d{2,3})[\s_-]?g(?:i?b)?\)?(?![a-z0-9])")

@@ -178,7 +178,7 @@ def _checked(result: Result | None, status: int | None, output: str, obstacles: 
     """Returns the result, or raises why there is no plan. One that is not final counts if the command succeeded."""
     advice = sentences(obstacles)
     if result and result.ending == "script failed":
-        raise _failure([*advice, result.message], output)
+        raise _failure([result.message, *advice], output)
     if status and status < 0:
         raise ScriptFailed(" ".join([_how_it_was_killed(-status), *advice]), output)
     if status:
@@ -192,7 +192,7 @@ def _checked(result: Result | None, status: int | None, output: str, obstacles: 
 
 
 def _failure(explanations: list[str], output: str) -> ScriptFailed:
-    return ScriptFailed(" ".join(["the script failed, so there is no plan.", *explanations]).strip(), output)
+    return ScriptFailed(" ".join(filter(None, ["the script failed, so there is no plan.", *explanations])), output)
 
 
 def _how_it_was_killed(number: int) -> str:

@@ -11,7 +11,7 @@ from lightning_memviz.errors import MemvizError
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.notes import Note, NoteKind, of_kind
-from lightning_memviz.model.plan import Plan, ValueSearch
+from lightning_memviz.model.plan import Allowance, Plan, ValueSearch
 from lightning_memviz.model.script import Script
 from lightning_memviz.plan.host_limit import HostIsFull
 from lightning_memviz.plan.launch import WorkerRun, run_worker
@@ -106,6 +106,9 @@ class Planner:
             return Trial(plan.fits, (least + plan.reserved_bytes) / 2 + plan.allowance_bytes - self._capacity)
 
         found = largest_that_fits(low, high, attempt)
+        peaks = {value: Job([capture]).peak_bytes for value, capture in plans.items()}
+        if found is not None and found > low and peaks[found] == peaks[low]:
+            _plan_of(plans[found]).notes.append(Note(NoteKind.VALUE_HAD_NO_EFFECT, number=low))
         chosen = plans[low if found is None else found]
         chosen.setup.plan = dataclasses.replace(_plan_of(chosen), search=ValueSearch(low, high, found, len(plans)))
         return chosen
@@ -116,6 +119,9 @@ class Planner:
 
     def _run(self, **changes: Any) -> WorkerRun:
         run = self._run_on_earlier_files(dataclasses.replace(self.request, **changes))
+        if run.result.ending == "needs the data":
+            self.request = dataclasses.replace(self.request, follows_data=True)
+            return self._run(**changes)
         if run.result.ending == "later epoch failed":  # it may need what the end of an epoch would have left
             if "unchanged_command" in changes:
                 raise MemvizError(run.result.message)
@@ -157,7 +163,7 @@ class Planner:
             result.most_reserved,
             allowance,
             _notes_of(result, failed, fits=fits),
-            allowance=result.allowance,
+            allowance=_range_of(result),
             communicators=result.communicators,
             failed_allocation=failed.failed_allocation if failed else None,
             scans=result.scans,
@@ -194,8 +200,12 @@ def _about(card: str, note: Note) -> Note:
 
 
 def _allowance_of(result: Result, high: bool) -> int:
+    return _range_of(result).size(high=high)
+
+
+def _range_of(result: Result) -> Allowance:
     assert result.allowance
-    return result.allowance.size(high=high)
+    return dataclasses.replace(result.allowance, high=result.allowance.high + result.workspace_doubt)
 
 
 def _plan_of(capture: Capture) -> Plan:

@@ -25,7 +25,7 @@ _REQUEST_FILE, _RESULT_FILE, _FINAL_RESULT_FILE = "request.json", "result.json",
 _NOTES_FILE = "notes"
 TRAINING_FILE = "training"
 PROGRESS_FILE = "progress"  # each line is shown to the user
-Ending = Literal["planned", "out of memory", "script failed", "later epoch failed", "refused"]
+Ending = Literal["planned", "out of memory", "script failed", "later epoch failed", "needs the data", "refused"]
 
 
 def scratch_folder() -> Path:
@@ -64,6 +64,7 @@ class Request:
     has_high_allowance: bool = False
     stretches: bool = False  # an allocation that does not fit is granted, so that the whole step is seen
     keeps_allocations: bool = False  # the device has no limit, and all allocations are kept for a replay
+    follows_data: bool = False  # floats and large tensors from the host keep their true values
     later_epochs_failure: str = ""  # the error that they ended an earlier run with
 
     def save(self, folder: Path) -> None:
@@ -86,6 +87,7 @@ class Result:
     communicators: int = 0
     uses_all_to_all: bool = False
     largest_workspace: int = 0  # of cuDNN's
+    workspace_doubt: int = 0  # what a call of another library may need beyond what it was given
     job: PlannedJob | None = None
     host: HostMemory | None = None
     capture_file: str = ""

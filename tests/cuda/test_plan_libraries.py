@@ -110,3 +110,12 @@ for _ in range(3):
     assert {"cudnn_batch_norm", "cudnn_rnn"} <= {str(op).strip("_") for op in profile.allocations.op}
     gates = 2 * 4 * 100 * 64 * 256 * 4  # which cuDNN keeps for backward, for two layers
     assert gates < profile.layers.query("layer == 'lstm' and category == 'activations'").max_bytes.max() < 2.5 * gates
+
+
+@needs_cudnn
+def test_an_engine_that_torch_looks_up_among_the_faulty_ones_is_planned():
+    """cuDNN chooses such a one for the weights' gradient of a ResNet in this layout."""
+    pytest.importorskip("timm")
+    images = "torch.empty(128, 3, 224, 224, device='cuda').half().contiguous(memory_format=torch.channels_last)"
+    model = "timm.create_model('resnet50').half().to(memory_format=torch.channels_last)"
+    assert plan_json("--gpu", "H200", loop(model, f"model({images}).sum().backward()", "import timm"))["fits"]

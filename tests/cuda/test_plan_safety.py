@@ -62,8 +62,11 @@ def test_nothing_is_saved_logged_or_sent(ending, status, server, tmp_path_factor
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("fourier", "a plan cannot emulate cuFFT, which the script uses at "),
-        ("caught_solver", "a plan cannot emulate cuSOLVER"),
+        (
+            "sparse_product",
+            "a plan cannot emulate a sum or a product of two sparse matrices, which the script uses at ",
+        ),
+        ("caught_product", "a plan cannot emulate a sum or a product of two sparse matrices"),
         ("endless", "the loop at "),
         ("lacking_collective", "a plan cannot emulate a call that ended in 'RuntimeError: sourceRank"),
         ("on_the_cpu", "the script's Trainer runs on cpu"),

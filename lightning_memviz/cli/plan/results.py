@@ -92,6 +92,7 @@ def _as_data(arguments: Namespace, capture: Capture, outputs: "Outputs", rows: S
         "gpu": planned.gpu,
         "world_size": capture.world_size,
         "strategy": strategy_of(capture),
+        "guesses": planned.guesses,
         "notes": [each.text for each in outputs.findings if each.code == NOT_MEASURED],
     }
     if planned.search:

@@ -10,7 +10,7 @@
 enum kind { EXECUTION_PLAN = 5, DEVICE = 38 };
 enum attribute {
     HEURISTIC_GRAPH = 201, HEURISTIC_DEVICE = 204, CONFIG_WORKSPACE = 303, PLAN_CONFIG = 401, PLAN_WORKSPACE = 402,
-    ENGINE_GRAPH = 1300, ENGINE_DEVICE = 1307, DEVICE_JSON = 2702,
+    PLAN_JSON = 405, ENGINE_GRAPH = 1300, ENGINE_DEVICE = 1307, DEVICE_JSON = 2702,
 };
 enum type { HANDLE = 0, INT64 = 3, DESCRIPTOR = 15, CHAR = 24 };
 enum { NO_ANSWER = 3000 };
@@ -61,6 +61,10 @@ int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t room,
     if (!size) return REAL(cudnnBackendGetAttribute)(descriptor, name, type, room, count, values);
     if (count) *count = name == PLAN_WORKSPACE;
     if (name == PLAN_WORKSPACE) *(int64_t *)values = *size;
+    if (name == PLAN_JSON) { /* torch parses it, to look for the engine among those with known faults */
+        if (count) *count = sizeof "{}";
+        if (room >= sizeof "{}") strcpy(values, "{}");
+    }
     return 0;
 }
 int cudnnBackendSetAttribute(void *descriptor, int name, int type, int64_t count, const void *values) {

@@ -111,6 +111,11 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total) {
     *free_bytes = taken < settings.bytes ? settings.bytes - taken : 0;
     return 0;
 }
+/* The driver moves managed memory to the host whenever the device is full, so it is not counted there. */
+static size_t managed;
+size_t standin_managed_bytes(void) { return managed; }
+int cudaMallocManaged(void **start, size_t size) { return managed += size, add_segment(start, size, PINNED); }
+SUCCEEDS(cudaMemPrefetchAsync) SUCCEEDS(cudaMemPrefetchAsync_v2) SUCCEEDS(cudaMemAdvise) SUCCEEDS(cudaMemAdvise_v2)
 int cudaHostAlloc(void **start, size_t size) { return add_segment(start, size, PINNED); }
 int cudaMallocHost(void **start, size_t size) { return add_segment(start, size, PINNED); }
 int cudaFreeHost(void *start) { return cudaFree(start); }
@@ -126,7 +131,10 @@ int cudaPointerGetAttributes(struct pointer_attributes *found, const char *addre
 
 enum { HOST_TO_HOST = 0, DEVICE_TO_HOST = 2 };
 void copy_if_small(void *to, const void *from, size_t size) { if (size <= MAX_COPY) memmove(to, from, size); }
+static size_t copies_back;
+size_t standin_copies_back(void) { return copies_back; }
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
+    copies_back += kind == DEVICE_TO_HOST;
     if (!settings.is_plan || kind == HOST_TO_HOST || kind == DEVICE_TO_HOST) copy_if_small(to, from, size);
     return 0;
 }

@@ -23,9 +23,6 @@ int cudaEventSynchronize(void) { return count_wait(); }
 int cudaEventElapsedTime(float *ms) { *ms = 10; return 0; } /* autotuners divide by it */
 int cudaEventElapsedTime_v2(float *ms) { return cudaEventElapsedTime(ms); }
 int cudaStreamGetPriority(void *stream, int *priority) { *priority = 0; return 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
-int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { *status = 0; return 0; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 2; return 0; }
 
 /* Of the kernels that the card would run. CUB refuses one that it was not built for. */

@@ -59,7 +59,9 @@ class PlannedRun:
         from lightning_memviz.plan.worker.observing import Observer
         from lightning_memviz.plan.worker.torch_private import settings
 
-        self.emulation = Emulation(self.scratch, self.request, self.result, self._refuse_endless_loop)
+        self.emulation = Emulation(self.scratch, self.request, self.result)
+        self.emulation.kernels.reads.on_endless_loop = self._refuse_endless_loop
+        self.emulation.kernels.reads.on_decision = self._restart_if_the_data_may_tell
         self.data = ReadAhead(self.scratch, self.request, self.result, self.emulation.reads_true_values)
         self.stopping = Stopping(self.data.has_more_to_train, self._note_seldom_optimizer)
         saving.skip_large_data(self.emulation.host.deferral)
@@ -154,11 +156,18 @@ class PlannedRun:
             self.end("later epoch failed", blame.summary_with_line(error))
         if reason := blame.fault_of_the_plan(error, self.emulation.unsupported_library):
             self.refuse(reason)
+        reads = self.emulation.kernels.reads
+        if reads.latest_guess:
+            self._restart_if_the_data_may_tell()
         if error is not getattr(sys, "last_value", None):
             blame.show(error)
         hint = ""
-        if guess := self.emulation.kernels.last_guess:
-            hint = f"Kernels compute nothing in a plan, so it had just got a guess at {guess}."
+        if reads.latest_guess:
+            hint = f"Kernels compute nothing in a plan, so it had just got a guess at {reads.latest_guess}."
+        elif reads.deciding:
+            hint = (
+                f"The cause may be the plan's: a made-up value has decided a size or a branch at {reads.deciding[-1]}."
+            )
         self.end("script failed", hint)
 
     def _describe(self) -> None:
@@ -174,6 +183,10 @@ class PlannedRun:
         if self.capture:
             self.result.capture_file = f"capture-{os.getpid()}"
             (self.scratch / self.result.capture_file).write_bytes(codec.encode(self.capture))
+
+    def _restart_if_the_data_may_tell(self) -> None:
+        if self.emulation.kernels.has_skipped_data:
+            self.end("needs the data")
 
     def _refuse_endless_loop(self, line: str) -> NoReturn:
         self.refuse(f"the loop at {line} waits for a value that kernels compute, so it does not end in a plan")

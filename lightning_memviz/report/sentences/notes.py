@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lightning_memviz.model.notes import Note, NoteKind, of_kind
-from lightning_memviz.model.units import format_names
+from lightning_memviz.model.units import format_names, format_size
 
 _ALLOW_HOST = "--allow-host HOST lets the script really reach a host."
 _READS = {
@@ -48,7 +48,7 @@ def _cudnn_gaps(notes: list[Note]) -> str:
 class Wording(NamedTuple):
     """A wording has the texts for one kind of note.
 
-    They can use ``{number}``, of the first such note, and ``{names}``, which ``listed`` makes of them all.
+    They can use ``{number}`` or ``{size}``, of the first such note, and ``{names}``, which ``listed`` makes of all.
     """
 
     sentence: str = ""
@@ -117,6 +117,18 @@ WORDINGS = {
     NoteKind.VALUE_READ: Wording(
         "These lines read a value back from the device. A branch or a size may depend on it:\n{names}", listed=_reads
     ),
+    NoteKind.GUESS: Wording(),  # the verdict names them
+    NoteKind.UNKNOWN_WORKSPACE: Wording(
+        "Only a GPU can tell the workspaces of {names}. The peak has the least, and the high allowance has {size} more."
+    ),
+    NoteKind.MANAGED_MEMORY: Wording(
+        "{size} of managed memory, as a paged optimizer has, is not counted. "
+        "The driver moves it to the host when the GPU is full, and that makes the steps slower."
+    ),
+    NoteKind.VALUE_HAD_NO_EFFECT: Wording(
+        "The value of --largest changed nothing: the job has the same peak as with {number}. "
+        "If it only cuts long samples, plan with data that has samples of that length."
+    ),
     NoteKind.MADE_UP_WEIGHTS: Wording(
         "The weights of {names} were made up, with their true shapes. They were neither downloaded nor cached."
     ),
@@ -166,5 +178,6 @@ def _filled_in(notes: Sequence[Note], template_of: Callable[[Wording], str]) -> 
         found = of_kind(notes, kind)
         template = template_of(wording)
         if found and template:
-            texts.append(template.format(names=wording.listed(found), number=found[0].number))
+            number = found[0].number
+            texts.append(template.format(names=wording.listed(found), number=number, size=format_size(number)))
     return texts

@@ -31,9 +31,15 @@ def where_it_fails(plan: Plan) -> Iterator[str]:
 
 
 def outside_torch(plan: Plan) -> str:
+    return " and ".join(_outside_torch(plan, "NCCL"))
+
+
+def _outside_torch(plan: Plan, nccl: str) -> Iterator[str]:
+    yield "the CUDA context"
     if plan.communicators:
-        return "the CUDA context and NCCL"
-    return "the CUDA context"
+        yield nccl
+    if plan.has_note(NoteKind.UNKNOWN_WORKSPACE):
+        yield "larger workspaces"
 
 
 def data_name(stage: str) -> str:
@@ -82,9 +88,7 @@ def _about_the_allowance(plan: Plan) -> str:
             f"{leaves} for what is outside torch. "
             "The high figure is from the run that --like names, where it may include other processes on that GPU."
         )
-    what = "the CUDA context"
-    if plan.communicators:
-        what += f" and {count_of(plan.communicators, 'NCCL communicator')}"
+    what = " and ".join(_outside_torch(plan, count_of(plan.communicators, "NCCL communicator")))
     return f"{leaves} for {what}. That is an estimate: --like RUN takes it from a real run."
 
 

@@ -1,13 +1,14 @@
 """These sentences give a plan's verdict, in one line."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from lightning_memviz.model.capture import Capture
 from lightning_memviz.model.job import Job
 from lightning_memviz.model.labels import TRAIN
 from lightning_memviz.model.notes import NoteKind
 from lightning_memviz.model.plan import Plan, PlannedJob, ValueSearch
-from lightning_memviz.model.units import count_of, format_size, printable
+from lightning_memviz.model.units import count_of, format_names, format_size, printable
 from lightning_memviz.report.sentences.notes import not_planned
 from lightning_memviz.report.sentences.plan import data_name, outside_torch, share_read, varies_unseen
 
@@ -33,7 +34,7 @@ def plan_verdict(job: Job) -> str | None:
     capture = job.captures[0]
     sentences = []
     if plan.search:
-        sentences.append(_search(plan.search))
+        sentences.append(_search(plan, plan.search))
     sentences.append(f"Plan: {_what_was_planned(capture)} {plan_outcome(capture)}, on {_cards(job, plan)}.")
     sentences += qualifications(job)
     return printable(" ".join(sentences))
@@ -100,7 +101,9 @@ def on_the_host(plan: Plan) -> Iterator[str]:
     yield f"{line}, without DataLoader workers and CUDA's libraries"
 
 
-def _search(search: ValueSearch) -> str:
+def _search(plan: Plan, search: ValueSearch) -> str:
+    if plan.has_note(NoteKind.VALUE_HAD_NO_EFFECT):
+        return f"The value changed nothing from {search.low} to {search.largest}, so its limit is not known."
     if search.largest is None:
         return f"No value from {search.low} to {search.high} fits. With {search.low}:"
     if search.largest == search.high:
@@ -130,6 +133,9 @@ def _grounds(job: Job, plan: Plan) -> Iterator[str]:
     elif job.deciding and job.deciding.trace.position.shapes:
         position = job.deciding.trace.position
         yield f"It rests on a {data_name(position.stage)} batch of {position.shapes_text}."
+    if plan.guesses:
+        lines = [PurePath(line).name for line in plan.guesses]
+        yield f"A made-up value decided a size or a branch at {format_names(lines)}."
     for scan in plan.scans:
         if scan.shapes_vary and not scan.is_whole:
             yield f"Shapes vary, and the scan covers only {share_read(scan)}."

@@ -18,14 +18,19 @@ def train(work, **settings):
     L.Trainer(**settings).fit(Model())
 
 
-def fourier():
-    train(torch.fft.rfft)
+def square_a_sparse_matrix(batch):
+    matrix = torch.eye(4).to_sparse_csr().cuda()
+    return matrix @ matrix
 
 
-def caught_solver():
+def sparse_product():
+    train(square_a_sparse_matrix)
+
+
+def caught_product():
     def work(batch):
         with contextlib.suppress(RuntimeError):
-            torch.linalg.eigh(batch.T @ batch)
+            square_a_sparse_matrix(batch)
 
     train(work)
 

@@ -51,12 +51,13 @@ def _counts_its_turns(loop: ast.For | ast.While) -> bool:
     over = ast.unparse(loop.iter)
     if re.search(r"(range|islice)\(", over) and "len(" not in over:
         return True
-    variables = {each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)}
-    for branch in ast.walk(loop):
-        if isinstance(branch, ast.If) and any(isinstance(each, ast.Break | ast.Return) for each in branch.body):
-            if any(isinstance(each, ast.Name) and each.id in variables for each in ast.walk(branch.test)):
-                return True
-    return False
+    branches = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
+    exits = [each for each in branches if any(isinstance(node, ast.Break | ast.Return) for node in each.body)]
+    return any(_names_in(each.test) & _names_in(loop.target) for each in exits)
+
+
+def _names_in(node: ast.expr) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _saves(tree: ast.Module, model: str, *, gathers: bool) -> Iterator[int]:

@@ -1,7 +1,6 @@
 """Makes torch work on the stand-in, as rank 0 of a job whose other ranks do not exist."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -18,6 +17,7 @@ from lightning_memviz.plan.worker.emulation.communicators import Communicators
 from lightning_memviz.plan.worker.emulation.cudnn import Cudnn
 from lightning_memviz.plan.worker.host import Host
 from lightning_memviz.plan.worker.torch_private import collectives, settings
+from lightning_memviz.plan.worker.values import selections
 from lightning_memviz.plan.worker.values.kernels import Kernels
 from lightning_memviz.plan.worker.values.shadows import Trust
 
@@ -27,7 +27,7 @@ _QUANTIZED_SHARE = 0.1  # of the weights' bytes. The embeddings of a quantized m
 class Emulation:
     """Making one puts it in place for the life of the process."""
 
-    def __init__(self, folder: Path, request: Request, result: Result, on_endless_loop: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, request: Request, result: Result) -> None:
         self._folder, self._request = folder, request
         device.claim(request, folder / HEARTBEAT_FILE)
         settings.count_devices_by(lambda: device.set_devices(ranks.visible_gpus(request.gpus_a_node or request.gpus)))
@@ -42,9 +42,9 @@ class Emulation:
         if not has_kernels:
             result.notes.append(Note(NoteKind.LACKS_KERNELS, gpu.name))
         self._cudnn = Cudnn(has_kernels=has_kernels)
-        self.kernels = Kernels(self._cudnn, self.host.deferral)
+        self.kernels = Kernels(self._cudnn, self.host.deferral, follows_data=request.follows_data)
         self.kernels.on_collective = Communicators(request, result).note
-        self.kernels.on_endless_loop = on_endless_loop
+        selections.replace_them(self.kernels)
         self._failures_before = 0
         self._weights = Counter[torch.dtype]()  # their bytes. ZeRO-3 leaves each with no elements.
         torch.manual_seed(0)  # so that all runs of one command are alike
@@ -69,14 +69,15 @@ class Emulation:
         for parameter in model.parameters():
             self._weights[parameter.dtype] += max(parameter.numel(), 1) * parameter.element_size()
         self.kernels.multiplied.clear()
+        self.kernels.forget(model.parameters())
 
     def batch_starts(self) -> None:
-        self.kernels.guesses.clear()
+        self.kernels.reads.batch_starts()
         self.host.take_a_sample()
 
     def reads_true_values(self) -> bool:
         """Tells whether the user's own code has read values of its batch back, as when it trims the padding."""
-        return any(trust is Trust.REAL and not is_installed(line) for line, trust in self.kernels.reads.items())
+        return any(trust is Trust.REAL and not is_installed(line) for line, trust in self.kernels.reads.trust.items())
 
     def planned_job(self, batch_size: int, accumulation: int) -> PlannedJob:
         quantized = Counter({dtype: size for dtype, size in self._weights.items() if not dtype.is_floating_point})
@@ -98,18 +99,18 @@ class Emulation:
         elif settings.counter("num_alloc_retries"):
             result.notes.append(Note(NoteKind.EMPTIES_THE_CACHE))
         result.notes += self._cudnn.notes(self.kernels.operators)
-        result.notes += self._reads()
+        result.notes += self.kernels.reads.notes()
+        self._describe_the_libraries(result)
 
     def _failures(self) -> int:
         return settings.counter("num_ooms") - self._cudnn.caught
 
-    def _reads(self) -> Iterator[Note]:
-        """Gives the least trusted first."""
-        for line, trust in sorted(self.kernels.reads.items(), key=lambda read: read[1]):
-            got = {Trust.GUESSED: "guess", Trust.ROUTED: "uneven choice", Trust.REAL: "true value"}[trust]
-            if trust is Trust.GUESSED and line in self.kernels.sized:
-                got = "largest size"
-            yield Note(NoteKind.VALUE_READ, got, line=line)
+    def _describe_the_libraries(self, result: Result) -> None:
+        doubts = device.workspace_doubts()
+        result.workspace_doubt = max(doubts.values(), default=0)  # each is freed when its call ends
+        result.notes += [Note(NoteKind.UNKNOWN_WORKSPACE, name, result.workspace_doubt) for name in doubts]
+        if managed := device.managed_bytes():
+            result.notes.append(Note(NoteKind.MANAGED_MEMORY, number=managed))
 
 
 def _usual(counts: Counter[torch.dtype]) -> str:

@@ -23,7 +23,8 @@ def claim(request: Request, heartbeat: Path) -> None:
         "HEARTBEAT": heartbeat,
     }
     os.environ.update({f"STANDIN_{name}": str(value) for name, value in settings.items()})
-    _library.standin_most_used.restype = _library.standin_launches.restype = ctypes.c_size_t
+    for name in ("most_used", "launches", "copies_back", "workspace_doubt", "managed_bytes"):
+        getattr(_library, f"standin_{name}").restype = ctypes.c_size_t
     _library.standin_unsupported.restype = ctypes.c_char_p
     _library.standin_claim()
 
@@ -83,6 +84,22 @@ def indexes_in_use() -> list[int]:
 
 def kernels_launched() -> int:
     return int(_library.standin_launches())
+
+
+def copies_back() -> int:
+    """Counts the copies from the device to the host."""
+    return int(_library.standin_copies_back())
+
+
+def workspace_doubts() -> dict[str, int]:
+    """Returns, for each library that was used, the most that one call may need beyond what it was given."""
+    names = ("cuFFT", "cuSOLVER", "cuSPARSE")  # as in `libraries.c`
+    doubts = {name: int(_library.standin_workspace_doubt(index)) for index, name in enumerate(names)}
+    return {name: size for name, size in doubts.items() if size}
+
+
+def managed_bytes() -> int:
+    return int(_library.standin_managed_bytes())
 
 
 def unsupported_library() -> str | None:

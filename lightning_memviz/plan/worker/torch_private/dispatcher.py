@@ -3,6 +3,7 @@
 A dispatch mode would do that too, but torch takes other paths under one, and they allocate differently.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,6 +68,19 @@ def intercept_collectives(handler: Callable[[Call], Any]) -> None:
         if namespace == "c10d" and name != "check_for_nan":
             operator = AtenOperator(name, getattr(torch.ops.c10d, name).default, (), False, False)
             library.impl(name, _kernel(operator, {C.DispatchKey.CUDA: handler}), _KEY, with_keyset=True)
+
+
+def replace_kernel(full_name: str, key: str, kernel: Callable[..., Any]) -> None:
+    namespace, _, name = full_name.partition("::")
+    hide_from_dynamo(kernel)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch tells of each kernel that is replaced
+        _new_library(namespace).impl(name, kernel, key)
+
+
+def parts_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the indices and the values of a tensor in COO format, even if it is not coalesced."""
+    return sparse._indices(), sparse._values()
 
 
 def _new_library(namespace: str) -> torch.library.Library:

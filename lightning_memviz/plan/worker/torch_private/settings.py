@@ -88,7 +88,7 @@ def raw_allocator() -> tuple[Callable[[int, int], int], Callable[[int], None]]:
 
 
 def initialize_without_values(is_deferred: Callable[[torch.Tensor], bool]) -> None:
-    """One of these draws again until all values are within bounds, and the other needs cuSOLVER."""
+    """One of these draws again until all values are within bounds, and the other factorizes a matrix."""
 
     def initialize(usual: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_cuda or is_deferred(tensor):

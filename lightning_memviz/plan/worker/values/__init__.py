@@ -1,5 +1,5 @@
-"""Gives tensors on the stand-in the values that its kernels do not compute.
+"""Kernels compute nothing in a plan, so this package answers for them.
 
-Small integer and boolean tensors are computed on the CPU. What depends on the weights is a guess, and a size that
-depends on a guess is taken at its largest.
+What comes from the data alone is true, and is computed on the host. What depends on the weights is made up, and leans
+to the larger size. Floating-point data is followed only once a run has shown that the script decides something by it.
 """

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_memviz.plan.worker.torch_private.dispatcher import Call
-from lightning_memviz.plan.worker.values.shadows import MAX_ELEMENTS, Trust, Values, is_float, is_small, scalar
+from lightning_memviz.plan.worker.values.shadows import LIMITS, Trust, Values, is_float, is_small, scalar
 
 Read = Callable[[Tensor], Values]
-_COUNTS = frozenset({"sum", "count_nonzero", "cumsum"})
+_SELECT_OR_COUNT = frozenset({"index", "masked_select", "sum", "count_nonzero", "cumsum"})
 _DECIDED_BY = {"bitwise_or": True, "logical_or": True, "bitwise_and": False, "logical_and": False}
+# Of two made-up numbers, the first is the larger. So a box has a width, and a beam search can still improve.
+_ORDERS = {"gt": True, "ge": True, "lt": False, "le": False}
 _OVERWRITES = frozenset({"fill_", "zero_", "random_", "bernoulli_"})
 
 
@@ -42,6 +44,8 @@ def results(call: Call, outputs: list[Tensor], read: Read) -> list[Values | None
     name, inputs = call.operator.name, inputs_of(call)
     if name == "isnan" or (name in ("eq", "ne") and _tests_for_overflow(call)):  # training is taken to stay finite
         return [Values(scalar(name != "isnan" and _is_true_when_finite(call), torch.bool), Trust.REAL)]
+    if name.endswith("_ex") and "linalg" in name:  # its last result says that the matrix was fit for it
+        return [*unknown[1:], Values(scalar(0, outputs[-1].dtype), Trust.REAL)]
     known = {id(each): read(each) for each in inputs}
     trust = min((values.trust for values in known.values()), default=Trust.REAL)
     if trust is Trust.GUESSED:
@@ -49,7 +53,13 @@ def results(call: Call, outputs: list[Tensor], read: Read) -> list[Values | None
             return [*unknown[1:], _CHOICES[name](call, outputs[-1])]
         if name.rstrip("_") in _DECIDED_BY and _is_decided(name.rstrip("_"), known.values()) and len(outputs) == 1:
             return [Values(scalar(_DECIDED_BY[name.rstrip("_")], outputs[0].dtype), Trust.REAL)]
-        if name in _COUNTS:
+        if (
+            name in _ORDERS
+            and len(known) == 2
+            and all(is_float(each) and known[id(each)].trust is trust for each in inputs)
+        ):
+            return [Values(scalar(_ORDERS[name], outputs[0].dtype), trust)]
+        if name in _SELECT_OR_COUNT:
             known = {key: at_most(values) for key, values in known.items()}
     if any(map(is_float, outputs)) and (trust is Trust.GUESSED or call.operator.is_random):
         return unknown
@@ -57,10 +67,12 @@ def results(call: Call, outputs: list[Tensor], read: Read) -> list[Values | None
     is_uniform = not any(values.data.dim() for values in known.values())
     if is_uniform and (same := _for_uniform_inputs(call, outputs, known)):
         return [Values(data, trust) for data in same]
-    if not all(map(is_small, outputs)) or any(each.numel() > MAX_ELEMENTS for each in inputs):
+    if not all(map(is_small, outputs)) or any(each.numel() > LIMITS.integers for each in inputs):
         return unknown
     found = on_host(call, lambda tensor: expanded(tensor, known.get(id(tensor))))
-    return [Values(data, trust) for data in found] if len(found) == len(outputs) else unknown
+    if [each.shape for each in found] != [each.shape for each in outputs]:
+        return unknown
+    return [Values(data, trust) for data in found]
 
 
 def _is_decided(name: str, inputs: Iterable[Values]) -> bool:

@@ -2,26 +2,26 @@
 
 import itertools
 import math
-import sys
-import traceback
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_memviz.frames import is_model_code, package_of
+from lightning_memviz.frameworks.base import is_running
 from lightning_memviz.plan.worker.emulation import device
 from lightning_memviz.plan.worker.emulation.cudnn import CONVOLUTIONS, Cudnn
 from lightning_memviz.plan.worker.host.deferral import Deferral
 from lightning_memviz.plan.worker.torch_private.dispatcher import Call, intercept_collectives, intercept_operators
 from lightning_memviz.plan.worker.values import compute
 from lightning_memviz.plan.worker.values.compute import expanded, on_device, on_host
-from lightning_memviz.plan.worker.values.shadows import Shadows, Trust, Values, is_float, is_small
+from lightning_memviz.plan.worker.values.guesses import Reads, caller
+from lightning_memviz.plan.worker.values.shadows import LIMITS, Shadows, Trust, Values, is_float, is_small
 
-MAX_GUESSES = 10_000  # at one line in one batch
+_SECONDS_FOR_DATA = 30.0  # of computing on the host. After that, large tensors are made up again.
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "_scaled_mm", "_grouped_mm", "cudnn_convolution"})
 _UNIQUE = ("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
 
@@ -30,26 +30,26 @@ class Kernels:
     """Making one puts it in place for the life of the process.
 
     Attributes:
-        reads: Each line that read a value back, with the least trust in what it got.
-        sized: The lines among them where the value gave a tensor its size.
+        has_skipped_data: Some data has come to the device whose values are not followed.
         operators: The names of all that ran.
         multiplied: The elements that went into products of matrices and into convolutions, by their type.
     """
 
-    def __init__(self, cudnn: Cudnn, deferral: Deferral) -> None:
+    def __init__(self, cudnn: Cudnn, deferral: Deferral, *, follows_data: bool) -> None:
         self.multiplied: Counter[torch.dtype] = Counter()
         self._deferral = deferral
-        self.reads: dict[str, Trust] = {}
-        self.sized: set[str] = set()
+        self.reads = Reads()
         self.operators: set[str] = set()
-        self.last_guess: str | None = None  # the line, if no operator has run since
-        self.guesses: Counter[str] = Counter()  # by line; clear it after each batch
-        self.on_endless_loop: Callable[[str], None] = lambda line: None
+        self.has_skipped_data = False
+        self._follows_data = follows_data
+        if follows_data:
+            LIMITS.widen()
         self.on_collective: Callable[[Call], None] = lambda call: None
         self.on_exchange: Callable[[Call], None] = lambda call: None  # the same, for `--fix`
         self.on_operator: Callable[[Call, Any], None] = lambda call, result: None  # but for those within another
         self._cudnn, self._shadows = cudnn, Shadows()
-        self._depth = self._launches = 0
+        self._depth = self._launches = self._copies_back = 0
+        self._seconds = 0.0
         self._special: dict[str, Callable[[Call], Any]] = {
             "copy_": self._copy,
             "_local_scalar_dense": self._read_scalar,
@@ -71,12 +71,34 @@ class Kernels:
             return None
         return values.data
 
+    def values_for_a_size(self, tensor: Tensor) -> Tensor | None:
+        """As ``true_values``, and notes that the script's line depends on them."""
+        self._read_back(tensor, gives_size=True)
+        return self.true_values(tensor)
+
+    def forget(self, weights: Iterable[Tensor]) -> None:
+        """Their first values may have come from the host, as the data's do."""
+        for weight in weights:
+            if self._follows_data and type(weight) is nn.Parameter and weight.layout == torch.strided:
+                self._shadows.forget(weight)
+
+    def _note_unseen_reads(self) -> None:
+        """A kernel has read a value back by itself, most often the size of its result. It has got zero."""
+        if device.copies_back() == self._copies_back:
+            return
+        self._copies_back = device.copies_back()
+        if not is_running("torch._inductor.output_code"):  # that reads only while it tunes its kernels
+            self.reads.note(Trust.GUESSED, is_a_condition=True)
+
     def _run(self, call: Call) -> Any:
         self.operators.add(call.operator.name)
-        self.last_guess = self.last_guess if self._depth else None
+        if not self._depth:
+            self.reads.latest_guess = None
+        self._note_unseen_reads()
         tensors = list(on_device(*call.args, *call.kwargs.values()))
         if not all(each.layout == torch.strided and not each.is_nested for each in tensors):
             return call.run_kernel()
+        self.forget(tensors)
         if call.operator.name in _PRODUCTS:
             self.multiplied[tensors[0].dtype] += sum(each.numel() for each in tensors)
         if not self._depth and device.kernels_launched() != self._launches:
@@ -84,6 +106,7 @@ class Kernels:
         self._depth += 1
         try:
             result = self._special.get(call.operator.name, self._compute)(call)
+            self._note_unseen_reads()
             if self._depth == 1:
                 self.on_operator(call, result)
             return result
@@ -99,11 +122,15 @@ class Kernels:
         found: list[Values | None] = [None] * len(outputs)
         is_hopeless = all(map(is_float, outputs)) and not all(map(shadows.has, compute.inputs_of(call)))
         if not is_hopeless:
+            started = time.monotonic()
             try:
                 with torch.inference_mode():
                     found = compute.results(call, outputs, lambda each: before.get(id(each)) or shadows.read(each))
             except (RuntimeError, IndexError, TypeError, ValueError):  # the CPU has no such kernel, or refuses a guess
                 pass
+            self._seconds += time.monotonic() - started
+            if self._seconds > _SECONDS_FOR_DATA:
+                LIMITS.narrow()
         for tensor in written:
             if not any(tensor is each for each in outputs):
                 shadows.forget(tensor)
@@ -128,6 +155,7 @@ class Kernels:
     def _copy(self, call: Call) -> Any:
         target, source = call.args[:2]
         result = call.run_kernel()
+        self._copies_back = device.copies_back()
         if not isinstance(source, Tensor):
             self._write(target, Values(torch.tensor(source, device="cpu"), Trust.REAL))
         elif not target.is_cuda:
@@ -140,15 +168,24 @@ class Kernels:
         elif self._deferral.has(source) and is_float(source):
             self._write(target, None)
         elif not source.is_cuda:
-            # Floats from the host are weights or samples. Other samples would select other rows.
-            trust = Trust.GUESSED if is_float(source) and source.numel() > 1 else Trust.REAL
-            self._write(target, Values(source, trust) if is_small(source) else _largest(source))
+            self._write(target, self._from_the_host(source))
         elif self._shadows.has(source) or not is_float(target):
             values = self._read(source)
             self._write(target, values if target.dtype == torch.bool else compute.at_most(values))
         else:
             self._write(target, None)
         return result
+
+    def _from_the_host(self, source: Tensor) -> Values | None:
+        if isinstance(source, nn.Parameter):
+            return None
+        is_followed = self._follows_data or not is_float(source) or source.numel() == 1
+        if is_followed and is_small(source):
+            return Values(source, Trust.REAL)
+        self.has_skipped_data |= not self._follows_data
+        if is_small(source):
+            return Values(source, Trust.GUESSED)
+        return _largest(source)
 
     def _read_scalar(self, call: Call) -> Any:
         if call.operator.name == "_local_scalar_dense":
@@ -175,7 +212,7 @@ class Kernels:
         values = self._read_back(source, gives_size=True)
         data = expanded(source, values)
         # torchmetrics counts the predicted classes only to check them, and would refuse too many.
-        if values.trust is Trust.GUESSED and source.dtype != torch.bool and _caller()[0] != "torchmetrics":
+        if values.trust is Trust.GUESSED and source.dtype != torch.bool and caller()[0] != "torchmetrics":
             most = math.inf if is_float(source) else 2 ** (8 * source.element_size())
             data = (torch.arange(source.numel(), device="cpu") % min(most, max(source.numel(), 1))).reshape(data.shape)
         found = on_host(call, lambda tensor: data)
@@ -192,16 +229,9 @@ class Kernels:
 
     def _read_back(self, tensor: Tensor, *, gives_size: bool = False) -> Values:
         values = self._read(tensor)
-        if line := _caller()[1]:
-            self.reads[line] = min(values.trust, self.reads.get(line, Trust.REAL))
-            if values.trust is not Trust.REAL:
-                self.last_guess = line
-            if values.trust is Trust.GUESSED:
-                self.guesses[line] += 1
-                if self.guesses[line] > MAX_GUESSES:
-                    self.on_endless_loop(line)
-            if gives_size:
-                self.sized.add(line)
+        self.reads.note(
+            values.trust, gives_size=gives_size, is_a_condition=tensor.dtype == torch.bool and not tensor.dim()
+        )
         return values
 
     def _read(self, tensor: Tensor) -> Values:
@@ -209,6 +239,8 @@ class Kernels:
             return self._shadows.read(tensor)
 
     def _write(self, tensor: Tensor, values: Values | None) -> None:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return
         if values is None:
             self._shadows.forget(tensor)
         else:
@@ -220,16 +252,3 @@ def _largest(source: Tensor) -> Values | None:
     """For integers that are too many to follow. A padding mask then has no padding."""
     can_compare = not is_float(source) and (source.dtype.is_signed or source.element_size() == 1)
     return Values(source.max(), Trust.GUESSED) if can_compare else None
-
-
-def _caller() -> tuple[str, str]:
-    """The package and line of the innermost model code. Both are empty for a print, or for Lightning's own read."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if is_model_code(frame):
-            return package_of(frame), f"{frame.f_code.co_filename}:{line}"
-        if frame.f_globals.get("__name__") in (
-            "lightning_memviz.frameworks.lightning.planned_trainer",
-            "torch._tensor_str",
-        ):
-            break
-    return "", ""

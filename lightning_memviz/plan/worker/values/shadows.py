@@ -1,6 +1,7 @@
 """The values of device tensors, kept on the host."""
 
 import weakref
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,7 +10,27 @@ from torch import Tensor
 
 from lightning_memviz.plan.worker.torch_private.dispatcher import storage_id
 
-MAX_ELEMENTS, MAX_FLOATS = 2**22, 2**16
+
+@dataclass
+class Limits:
+    """These are the most elements of a tensor whose values are followed."""
+
+    integers: int = 2**22  # a batch of token ids, or a mask for each pair of tokens
+    floats: int = 2**16  # enough for scales and counts
+
+    def widen(self) -> None:
+        self.integers = self.floats = 2**25  # a few large images, or each pair of a box and an anchor
+
+    def narrow(self) -> None:
+        self.integers, self.floats = Limits.integers, Limits.floats
+
+    def of(self, tensor: Tensor) -> int:
+        if is_float(tensor):
+            return self.floats
+        return self.integers
+
+
+LIMITS = Limits()
 
 
 class Trust(IntEnum):
@@ -37,7 +58,7 @@ def is_float(tensor: Tensor) -> bool:
 
 
 def is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= (MAX_FLOATS if is_float(tensor) else MAX_ELEMENTS)
+    return tensor.numel() <= LIMITS.of(tensor)
 
 
 def scalar(value: float, dtype: torch.dtype) -> Tensor:
@@ -80,7 +101,7 @@ class Shadows:
         data, trust = values.data.to(tensor.dtype), scalar(values.trust, torch.int8)
         if tensor.numel() >= count and not data.dim():
             self._keep(tensor, data.clone(), trust)
-        elif count > (MAX_FLOATS if is_float(tensor) else MAX_ELEMENTS):
+        elif count > LIMITS.of(tensor):
             self.forget(tensor)
         else:
             shadow = self._in_full(tensor, count)
