@@ -157,14 +157,17 @@ def test_repeat_where_expand_would_do():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "cure"), [(torch.optim.Adam, "fused=True"), (torch.optim.RMSprop, "foreach=False")])
+@pytest.mark.parametrize(
+    ("kind", "cure"), [(torch.optim.Adam, {"fused": True, "foreach": None}), (torch.optim.RMSprop, {"foreach": False})]
+)
 def test_an_explicit_foreach(kind, cure):
     def make(cured):
-        settings = {cure.partition("=")[0]: cure.endswith("True")} if cured else {"foreach": True}
+        settings = cure if cured else {"foreach": True}
         return Lit(mlp(*[512] * 40), partial(kind, **settings))
 
     _, found = assert_saves("optimizer_temporaries", make, data(512, batch_size=2))
-    assert f"Pass {cure} to {kind.__name__}, in place of foreach=True." in found.message
+    listed = ", ".join(f"{name}={value}" for name, value in cure.items())
+    assert f"Pass {listed} to {kind.__name__}." in found.message
 
 
 def test_the_batch_size_of_graphs_is_the_loaders():
