@@ -37,6 +37,7 @@ def caught_product():
 
 def endless():
     def work(batch):
+        batch = batch + torch.rand_like(batch)  # a plan knows the data, and not this noise
         while (batch * batch).sum() > 0.5:
             batch = batch / 2
 
