@@ -140,7 +140,10 @@ def budget_as_dict(way: Budget) -> dict[str, Any]:
         "peak_bytes": way.peak_bytes,
         "steps": steps,
         "state_bytes": way.state_bytes,
-        "estimates": [{"advice": changes.larger_change(larger), "peak_bytes": size} for larger, size in way.estimates],
+        "estimates": [
+            {"advice": changes.larger_change(larger, way.framework), "peak_bytes": size}
+            for larger, size in way.estimates
+        ],
         "floor_bytes": way.floor_bytes,
         "reached": way.is_reached,
     }

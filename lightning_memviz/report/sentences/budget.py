@@ -101,7 +101,7 @@ def _steps(way: Budget, *, judges: bool) -> Iterator[str]:
     if way.estimates:
         yield "Each of these would lower it further. They are estimates, from arithmetic alone:"
     for larger, size in way.estimates:
-        line = f"  about {format_size(size):>10}  {changes.larger_change(larger)}"
+        line = f"  about {format_size(size):>10}  {changes.larger_change(larger, way.framework)}"
         if size <= way.budget_bytes:
             line += " That would be enough."
         elif judges:

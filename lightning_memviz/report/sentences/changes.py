@@ -107,14 +107,14 @@ def cause_and_advice(change: Change, framework: str) -> tuple[str, str]:
     raise TypeError(f"no advice for {change!r}")
 
 
-def larger_change(change: Change) -> str:
+def larger_change(change: Change, framework: str) -> str:
     match change:
         case SmallerBatch(size, parts):
             return f"Use a batch of {size}, and accumulate {parts} of them."
         case SmallerEvaluationBatch(size):
             return f"Use a batch of {size} outside training."
         case LowerPrecision("bf16-true"):
-            return "Keep all in bfloat16. That can cost accuracy."
+            return f"Keep all in bfloat16, which can cost accuracy. {_how(change, framework)}"
         case LowerPrecision():
             return "Use mixed precision."
         case ShardEachBlock() | MoreGpus(is_sharded=False):
