@@ -70,7 +70,7 @@ import json, sys, torch
 from helpers.jobs.cuda_setups import ONE_GPU, SETUPS, Counters
 if sys.argv[1] == "plan":
     from lightning_memviz.plan.worker.emulation import Cudnn, Host, Kernels
-    Kernels(Cudnn(has_kernels=True), Host().deferral)
+    Kernels(Cudnn(has_kernels=True), Host().deferral, follows_data=False)
 peaks = {}
 for name, build in SETUPS.items():
     if "compil" not in name and name not in ("fp16_mixed", "lbfgs"):  # these two branch on values

@@ -39,6 +39,7 @@ def test_nothing_is_called_safe_if_a_run_has_failed():
     ("source", "kind"),
     [
         ("torch.save(model.state_dict(), 'last.pt')", Altered.SAVED_FILES),
+        ("torch.save(list(model.state_dict().values()), 'last.pt')", Altered.SAVED_FILES),
         ("model.module.config", Altered.SAVED_FILES),
         ("if rank == 0:\n    evaluate(model)", Altered.ONE_RANK),
         ("if rank == 0:\n    print(model)", None),

@@ -61,13 +61,10 @@ def _names_in(node: ast.expr) -> set[str]:
 
 
 def _saves(tree: ast.Module, model: str, *, gathers: bool) -> Iterator[int]:
-    """Gives the lines that take a state dict, or that expect DDP around the model. Values alone are no checkpoint."""
+    """Gives the lines that take a state dict, or that expect DDP around the model."""
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    only_values = {
-        id(node.value.func) for node in attributes if node.attr == "values" and isinstance(node.value, ast.Call)
-    }
     for node in attributes:
-        takes_the_state = node.attr in ("state_dict", "save_pretrained") and id(node) not in only_values
+        takes_the_state = node.attr in ("state_dict", "save_pretrained")
         if node.attr == "save_pretrained" and re.search("(?i)tokenizer|processor|config", ast.unparse(node.value)):
             continue
         if (takes_the_state and not gathers) or (node.attr == "module" and ast.unparse(node.value) == model):
